@@ -1,0 +1,1 @@
+"""Raw data sets and the workspace."""

@@ -1,0 +1,1 @@
+"""Networks, rebuilt from a name and plain arguments."""

@@ -1,0 +1,61 @@
+"""The processes that torchrun started. Without torchrun there is one, and nothing to share."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from autoseg.errors import InputError, raise_faults
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This rank's part of `items`."""
+    return items[rank() :: world_size()]
+
+
+def join() -> None:
+    """Enter the process group: gloo carries host tensors, and NCCL those on a GPU."""
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        # A rank may wait long while another caches or validates.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=timedelta(days=1))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank. Also a barrier."""
+    if world_size() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    join()
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Run `work` on the first rank alone; all ranks get its result, or its refusal."""
+    if world_size() == 1:
+        return work()
+    outcome: tuple[Any, list[str]] = (None, [])
+    if rank() == 0:
+        try:
+            outcome = (work(), [])
+        except InputError as error:
+            outcome = (None, [str(error)])
+    result, faults = gather(outcome)[0]
+    raise_faults(faults)
+    return result

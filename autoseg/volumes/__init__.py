@@ -1,0 +1,1 @@
+"""Scans with their geometry, and the files that hold them."""

@@ -1,0 +1,30 @@
+"""Voxels together with their place in the world."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """A scan or a label map. As read from a file, the slowest stored axis comes first."""
+
+    data: np.ndarray  # (C, Z, Y, X); a label map has C = 1 and a 2D picture Z = 1
+    affine: np.ndarray  # (4, 4), array index (z, y, x, 1) -> RAS+ position in mm
+    source: Path | None = None  # the file, for messages
+    header: Any = None  # what the reader kept, so that a mask gets the same header
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape[1:]
+
+    @property
+    def spacing_mm(self) -> np.ndarray:
+        """Voxel size along the three array axes."""
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000

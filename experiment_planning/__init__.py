@@ -1,0 +1,1 @@
+"""From raw scans to a plan and a cache."""

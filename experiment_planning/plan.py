@@ -1,0 +1,85 @@
+"""The plan: every decision about a data set, as plain data that people may edit."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from autoseg.datasets.labels import Labels
+from autoseg.records import Record, plain
+
+Axis = Annotated[int, Field(ge=0, le=2)]
+Size = Annotated[int, Field(ge=1, le=4096)]
+Millimetres = Annotated[float, Field(gt=0, le=10_000)]
+Shape = tuple[Size, Size, Size]
+
+
+@dataclass(frozen=True)
+class Channel(Record):
+    """How one input channel's intensities become network input.
+
+    window: clip to [low, high], then (x - mean) / std. log: the same on log(1 + max(x, 0)).
+    zscore: by the scan's own mean and deviation. rescale: the scan's range to [0, 1].
+    rgb: x / 255. none: as stored.
+    """
+
+    name: str
+    scheme: Literal["window", "log", "zscore", "rescale", "rgb", "none"]
+    low: float = 0.0
+    high: float = 1.0
+    mean: float = 0.0
+    std: Annotated[float, Field(gt=0)] = 1.0
+    masked: bool = False  # zscore only: statistics from inside the body, and 0 outside
+    hounsfield: bool = False  # trained on HU, so a scan in other units is refused
+
+
+@dataclass(frozen=True)
+class Preprocessing(Record):
+    """All that shapes a network's input, and so the key of a cache."""
+
+    channels: tuple[Channel, ...]
+    transpose: tuple[Axis, Axis, Axis]
+    spacing_mm: tuple[Millimetres | None, Millimetres, Millimetres]  # None: slices stay as they are
+    reorient: bool = True  # False for nnU-Net models that read scans in their stored orientation
+    imported: bool = False  # follow nnU-Net to the letter: no floor under CT, its crop
+
+
+@dataclass(frozen=True)
+class Configuration(Record):
+    """Sizes are along the transposed axes, slice axis first. A 2D patch is one slice deep."""
+
+    spacing_mm: tuple[Millimetres | None, Millimetres, Millimetres]
+    patch: Shape
+    batch: Size
+    kernels: tuple[Shape, ...]  # a level
+    strides: tuple[Shape, ...]  # into each level; the first is (1, 1, 1)
+    batch_dice: bool = False
+    previous_stage: str | None = None  # the configuration whose mask is a further input
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Record):
+    """Scans are turned to (superior, anterior, right) and then transposed by `transpose`."""
+
+    format_version: Literal[1] = 1
+    dataset: str
+    channels: tuple[Channel, ...]
+    labels: Labels
+    transpose: tuple[Axis, Axis, Axis]
+    mirror_axes: tuple[Axis, ...]  # transposed axes
+    configurations: dict[str, Configuration]  # 3d, 2d, and for large scans 3d_lowres, 3d_cascade
+    folds: Annotated[int, Field(ge=1)]
+    preset: str | None = None
+    memory_gb: Annotated[float, Field(gt=0)] = 8.0
+    reasons: dict[str, str] = field(default_factory=dict)
+    as_planned: dict[str, Any] = field(default_factory=dict)  # the planner's values, to see edits
+
+    def preprocessing(self, configuration: Configuration) -> Preprocessing:
+        return Preprocessing(self.channels, self.transpose, configuration.spacing_mm)
+
+    def is_fixed(self, configuration: str, key: str) -> bool:
+        """Whether a preset or the user set this key of a configuration, so no trainer may."""
+        if self.preset is not None and key in ("spacing_mm", "patch"):
+            return True
+        planned = self.as_planned.get("configurations", {}).get(configuration, {})
+        return plain(getattr(self.configurations[configuration], key)) != planned.get(key)
