@@ -1,0 +1,47 @@
+"""The mean teacher: a running average of the student's weights, for any network."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+from autoseg.networks.base import Network
+
+
+class Scales(nn.Module):
+    """Makes `forward_scales` the forward pass, which is all that DDP and torch.compile see."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return self.network.forward_scales(x)
+
+
+class Teacher:
+    def __init__(self, student: Network, decay: float) -> None:
+        self.network = copy.deepcopy(student).eval().requires_grad_(False)
+        self.scales = Scales(self.network)
+        self.decay = decay
+        self._own, self._students = _averaged(self.network), _averaged(student)
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        return self.scales(x)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """teacher = decay * teacher + (1 - decay) * student, in one fused call."""
+        torch._foreach_lerp_(self._own, self._students, 1 - self.decay)
+
+
+def _averaged(network: Network) -> list[Tensor]:
+    """Weights, and the running statistics of norms too."""
+    return [t for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]
+
+
+def consistency_ramp(done: float) -> float:
+    """Rises from exp(-5) to 1 over the run."""
+    return math.exp(-5 * (1 - done) ** 2)
