@@ -1,0 +1,110 @@
+"""Every metric of one structure in one case: a row of metrics.csv."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from autoseg.datasets.labels import Labels, Structure
+from autoseg.evaluation.distances import Grid, distances
+from autoseg.evaluation.masks import structure_masks
+from autoseg.evaluation.metrics import lesions, overlap
+from autoseg.evaluation.tables import read_csv, write_csv
+from autoseg.records import parse
+from autoseg.volumes.volume import Volume
+
+TOLERANCE_MM = 3.0
+
+
+class Metric(NamedTuple):
+    title: str
+    is_share: bool  # from 0 to 1, and higher is better; otherwise mm, and lower is better
+
+    @property
+    def heading(self) -> str:
+        return self.title if self.is_share else f"{self.title} (mm)"
+
+    @property
+    def digits(self) -> int:
+        return 3 if self.is_share else 2
+
+
+METRICS = {
+    "dice": Metric("Dice", True),
+    "jaccard": Metric("Jaccard", True),
+    "nsd": Metric("NSD", True),
+    "adb": Metric("ADB", False),
+    "asd": Metric("ASD", False),
+    "hd": Metric("HD", False),
+    "hd95": Metric("HD95", False),
+    "avd": Metric("AVD", False),
+    "precision": Metric("Precision", True),
+    "recall": Metric("Recall", True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """The metrics are NaN where the structure is in neither mask."""
+
+    case: str
+    label: str  # the value; for a region, its values joined by +
+    dice: float = math.nan
+    jaccard: float = math.nan
+    nsd: float = math.nan
+    adb: float = math.nan
+    asd: float = math.nan
+    hd: float = math.nan
+    hd95: float = math.nan
+    avd: float = math.nan
+    precision: float = math.nan
+    recall: float = math.nan
+    reference_ml: float
+    prediction_ml: float
+    lesions_found: int
+    lesions_missed: int
+    lesions_false: int
+    name: str
+
+
+def label_of(structure: Structure) -> str:
+    return "+".join(map(str, structure.values))
+
+
+def score_case(
+    name: str,
+    reference: np.ndarray,
+    prediction: np.ndarray,
+    affine: np.ndarray,
+    labels: Labels,
+    tolerance_mm: float = TOLERANCE_MM,
+) -> list[Score]:
+    """A score for each structure, from two (Z, Y, X) maps of label values on one grid."""
+    grid = Grid(affine[:3, :3], reference.shape)
+    voxel_ml = Volume(reference[None], affine).voxel_ml
+    pairs = structure_masks([reference, prediction], labels)
+    return [
+        Score(
+            case=name,
+            label=label_of(structure),
+            name=structure.name,
+            reference_ml=int(np.count_nonzero(true)) * voxel_ml,
+            prediction_ml=int(np.count_nonzero(predicted)) * voxel_ml,
+            **overlap(true, predicted)._asdict(),
+            **distances(true, predicted, grid, tolerance_mm)._asdict(),
+            **lesions(true, predicted)._asdict(),
+        )
+        for structure, (true, predicted) in zip(labels.structures, pairs, strict=True)
+    ]
+
+
+def write_scores(path: Path, scores: Sequence[Score]) -> None:
+    write_csv(path, [vars(score) for score in scores])
+
+
+def read_scores(path: Path) -> list[Score]:
+    rows = [{key: cell for key, cell in row.items() if cell} for row in read_csv(path)]
+    return parse(list[Score], rows, path)
