@@ -6,6 +6,11 @@ from typing import Any
 
 import numpy as np
 
+# Files index voxels as (x, y, z): `affine @ REVERSE` turns their affine into ours, and back.
+REVERSE = np.eye(4)[[2, 1, 0, 3]]
+# DICOM and ITK count towards left and posterior: `LPS @ affine` goes either way.
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
 
 @dataclass(frozen=True, eq=False)
 class Volume:
@@ -15,6 +20,10 @@ class Volume:
     affine: np.ndarray  # (4, 4), array index (z, y, x, 1) -> RAS+ position in mm
     source: Path | None = None  # the file, for messages
     header: Any = None  # what the reader kept, so that a mask gets the same header
+
+    @property
+    def name(self) -> str:
+        return str(self.source or "The image in memory")
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,0 +1,164 @@
+"""Reading and writing volumes. The ending chooses the one reader, which is imported on use."""
+
+import importlib
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from autoseg.errors import InputError
+from autoseg.files import atomic
+from autoseg.volumes.checks import as_intensities, as_labels, check_affine, check_size, decoding
+from autoseg.volumes.orientation import align
+from autoseg.volumes.volume import Volume
+
+FORMATS = {
+    **dict.fromkeys((".nii.gz", ".nii"), "nifti"),
+    **dict.fromkeys((".nrrd", ".nhdr", ".mha", ".mhd", ".gipl"), "itk"),
+    **dict.fromkeys((".png", ".bmp", ".tif", ".tiff"), "pictures"),
+}
+ENDINGS = tuple(FORMATS)
+# A header with its voxels in a second file cannot be renamed into place in one step.
+ONE_FILE_ENDINGS = {".nhdr": ".nrrd", ".mhd": ".mha"}
+
+
+def split_ending(path: Path | str) -> tuple[str, str]:
+    """The stem and the lower-case ending; the whole name and "" if that is none of `ENDINGS`."""
+    name = Path(path).name
+    ending = next((e for e in ENDINGS if name.lower().endswith(e)), "")
+    return name[: len(name) - len(ending)], ending
+
+
+def mask_ending(path: Path) -> str:
+    """The ending of the mask for this input: its own, and NIfTI for a DICOM series."""
+    ending = "" if path.is_dir() else split_ending(path)[1]
+    return ONE_FILE_ENDINGS.get(ending, ending) or ".nii.gz"
+
+
+def check_exists(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{path} is a link to {path.readlink()}, which does not exist. Mend or remove the link."
+        )
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if not (path.is_file() or path.is_dir()):  # reading a pipe would wait for ever
+        raise InputError(f"{path} is not a plain file. Save its content as one.")
+
+
+def read_volume(path: Path) -> Volume:
+    """A scan from a file or a DICOM series folder, in its stored type, or float32 if scaled."""
+    reader = _reader(path)
+    with decoding(path):
+        volume = reader.read(path)
+    return as_intensities(volume)
+
+
+def read_channels(paths: Sequence[Path], expected: int) -> Volume:
+    """The channels of one case, on the grid and with the header of the first file."""
+    first = read_volume(paths[0])
+    parts = [first.data, *(align(read_volume(path), first).data for path in paths[1:])]
+    found = sum(map(len, parts))
+    if found != expected:
+        raise InputError(_channel_fault(paths, first.shape[::-1], found, expected))
+    return replace(first, data=np.concatenate(parts)) if len(parts) > 1 else first
+
+
+def read_labels(path: Path, like: Volume | None = None) -> Volume:
+    """A label map of whole numbers; with `like`, in that volume's axis order."""
+    reader = _reader(path)
+    with decoding(path):
+        volume = getattr(reader, "read_labels", reader.read)(path)
+    volume = as_labels(volume)
+    return volume if like is None else align(volume, like)
+
+
+def write_volume(volume: Volume, path: Path) -> None:
+    ending = split_ending(path)[1]
+    if not ending or ending in ONE_FILE_ENDINGS:
+        endings = ", ".join(e for e in ENDINGS if e not in ONE_FILE_ENDINGS)
+        raise InputError(f"{path} cannot be written in that format. End it in one of {endings}.")
+    with atomic(path) as partial:
+        _module(FORMATS[ending]).write(replace(volume, source=path), partial)
+
+
+def write_like(data: np.ndarray, like: Volume, path: Path) -> None:
+    """Write the (Z, Y, X) mask `data` with the geometry of `like`, exactly as that was stored."""
+    write_volume(_mask_like(data, like), path)
+
+
+def as_volume(image: Any) -> Volume:
+    """A Volume, a nibabel NIfTI image or a SimpleITK image, checked as a file would be."""
+    if not isinstance(image, Volume):
+        return as_intensities(_library_of(image).from_image(image))
+    if image.data.ndim != 4 or image.affine.shape != (4, 4):
+        raise InputError(
+            f"{image.name} has data of shape {image.data.shape} and an affine of shape "
+            f"{image.affine.shape}. Give (channels, Z, Y, X) and (4, 4)."
+        )
+    check_size(image.shape[::-1], len(image.data), image.name)
+    check_affine(image.affine, image.name, "affine")
+    return as_intensities(image)
+
+
+def image_like(mask: np.ndarray, image: Any) -> Any:
+    """The (Z, Y, X) `mask` as the same kind of object as `image`; for a Volume, as it is."""
+    if isinstance(image, Volume):
+        return mask
+    library = _library_of(image)
+    return library.to_image(_mask_like(mask, library.from_image(image)))
+
+
+def _mask_like(data: np.ndarray, like: Volume) -> Volume:
+    if data.shape != like.shape:
+        raise ValueError(f"a mask of shape {data.shape} is not on a grid of shape {like.shape}")
+    return as_labels(replace(like, data=data[None]))
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"autoseg.volumes.{name}")
+
+
+def _reader(path: Path) -> ModuleType:
+    check_exists(path)
+    if path.is_dir():
+        return _module("dicom")
+    if ending := split_ending(path)[1]:
+        return _module(FORMATS[ending])
+    raise InputError(
+        f"{path} is in no known format. Give a file that ends in {', '.join(ENDINGS)}, "
+        "or the folder of a DICOM series."
+    )
+
+
+def _library_of(image: Any) -> ModuleType:
+    # Whoever holds such an image has imported its library, so neither is imported to find out.
+    for library, kind, module in (
+        ("nibabel", "Nifti1Pair", "nifti"),
+        ("SimpleITK", "Image", "itk"),
+    ):
+        if library in sys.modules and isinstance(image, getattr(sys.modules[library], kind)):
+            return _module(module)
+    raise InputError(
+        f"An object of type {type(image).__name__} is not an image with a known geometry. "
+        "Give a Volume, a nibabel NIfTI image or a SimpleITK image."
+    )
+
+
+def _channel_fault(paths: Sequence[Path], shape: tuple[int, ...], found: int, expected: int) -> str:
+    stem, ending = split_ending(paths[-1])
+    fault = (
+        f"{' with '.join(map(str, paths))} has the shape {(*shape, found)}, which is {found} "
+        f"channel(s), but {expected} in the shape {shape if expected == 1 else (*shape, expected)} "
+        "are expected."
+    )
+    if found > expected:
+        return f"{fault} Keep only the channels that the data set declares."
+    case = re.sub(r"_\d{4}$", "", stem)
+    missing = ", ".join(f"{case}_{index:04}{ending}" for index in range(found, expected))
+    return f"{fault} Add the missing {missing}, with the first channel as {case}_0000{ending}."
