@@ -1,12 +1,20 @@
 """model.json: all that prediction needs beside the weights."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from autoseg.datasets.labels import Labels
+from pydantic import Field
+
+from autoseg.datasets.labels import Labels, LabelValue
 from autoseg.experiment_planning.plan import Axis, Preprocessing, Shape
 from autoseg.networks.base import NetworkSpec
 from autoseg.records import Record
+
+MAX_TILE_VOXELS = 2**26  # three times the patch that nnU-Net plans for a 40 GB card
+MAX_OVERLAP = 0.9
+
+Groups = tuple[Annotated[tuple[LabelValue, ...], Field(min_length=1)], ...]
 
 
 @dataclass(frozen=True)
@@ -14,7 +22,12 @@ class Choices(Record):
     """What prediction does by default."""
 
     mirror: bool = False
-    keep_largest: tuple[tuple[int, ...], ...] = ()  # in turn, for the union of each set of values
+    keep_largest: Groups = ()  # in turn, for the union of each set of values
+
+    def describe(self) -> str:
+        groups = ", then of ".join("+".join(map(str, group)) for group in self.keep_largest)
+        kept = f"the largest component of label {groups}" if groups else "every component"
+        return f"{'mirroring' if self.mirror else 'no mirroring'}, keeping {kept}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +56,28 @@ class ModelCard(Record):
     mirror_axes: tuple[Axis, ...]
     network: NetworkSpec
     cascade: bool = False  # the model in previous_stage/ adds one input channel a foreground value
+    overlap: Annotated[float, Field(ge=0, le=MAX_OVERLAP)] = 0.5  # of tiles, as a share of `patch`
+    # The largest tile, for a network whose result does not depend on the tile's size (only local
+    # operations and batch norm). Larger tiles repeat less work in their overlaps.
+    tile: Shape | None = None
     choices: Choices = Choices()
+    choices_before_validation: Choices | None = None  # kept so that validating again starts afresh
     provenance: Provenance = field(default_factory=Provenance)
     scores: dict[str, float | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        tile = self.tile or self.patch
+        if any(t < p for t, p in zip(tile, self.patch, strict=True)):
+            raise ValueError(f"the tile {tile} is smaller than the patch {self.patch}")
+        if math.prod(tile) > MAX_TILE_VOXELS:
+            raise ValueError(f"a patch of {tile} is over the limit of {MAX_TILE_VOXELS} voxels")
+        if len(set(self.mirror_axes)) != len(self.mirror_axes):
+            raise ValueError(f"the mirror axes {self.mirror_axes} repeat an axis")
+        added = len(self.labels.values) - 1 if self.cascade else 0
+        needed = {
+            "in_channels": len(self.preprocessing.channels) + added,
+            "out_channels": self.labels.outputs,
+        }
+        for key, count in needed.items():
+            if (found := self.network.arguments.get(key)) != count:
+                raise ValueError(f'the network\'s "{key}" is {found!r}, but {count} are needed')

@@ -1,0 +1,97 @@
+"""Timing whole processes, and printing what was found."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from autoseg.evaluation.tables import markdown_table
+
+SAMPLE_EVERY_S = 0.1
+Word = str | int | float | Path
+
+
+@dataclass(frozen=True)
+class Measure:
+    seconds: float
+    peak_gb: float | None = None  # resident, summed over the process tree
+    largest_gb: float | None = None  # of its largest single process
+    output: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: Measure
+    peer: Measure | None = None
+    target: str = ""
+    note: str = ""
+
+
+def autoseg(command: str, *arguments: Word) -> list[Word]:
+    """The command line of autoseg_<command>, as installed beside this Python."""
+    return [Path(sys.executable).with_name(f"autoseg_{command}"), *arguments]
+
+
+def measure(
+    command: Sequence[Word], environment: Mapping[str, Word] | None = None, cwd: Path | None = None
+) -> Measure:
+    """Run `command` to its end, from the start of Python. A failure ends the benchmark."""
+    words = [str(word) for word in command]
+    variables = os.environ | {key: str(value) for key, value in (environment or {}).items()}
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
+        process = psutil.Popen(words, env=variables, cwd=cwd, stdout=output, stderr=output)
+        samples = [[0]]
+        while process.returncode is None:
+            samples.append(_resident_bytes(process))
+            with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                process.wait(SAMPLE_EVERY_S)
+        seconds = time.perf_counter() - began
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        raise SystemExit(f"{' '.join(words)} failed with {process.returncode}:\n{text[-3000:]}")
+    largest = max(size for sample in samples for size in sample)
+    return Measure(seconds, max(map(sum, samples)) / 1e9, largest / 1e9, text)
+
+
+def _resident_bytes(root: psutil.Process) -> list[int]:
+    sizes = [0]
+    with suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                sizes.append(process.memory_info().rss)
+    return sizes
+
+
+def table(rows: Sequence[Row], ours: str = "autoseg", peer: str = "peer") -> str:
+    """Markdown. The ratio is the peer's time over ours."""
+    return markdown_table(
+        ["work", ours, peer, "ratio", "target", "note"],
+        [
+            [
+                row.work,
+                _cell(row.ours),
+                _cell(row.peer),
+                f"{row.peer.seconds / row.ours.seconds:.1f}x" if row.peer else "",
+                row.target,
+                row.note,
+            ]
+            for row in rows
+        ],
+    )
+
+
+def _cell(found: Measure | None) -> str:
+    if found is None:
+        return ""
+    seconds = f"{found.seconds:.{1 if found.seconds >= 10 else 2}f} s"
+    return seconds if found.peak_gb is None else f"{seconds}, {found.peak_gb:.2f} GB"

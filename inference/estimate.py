@@ -1,0 +1,77 @@
+"""How long validation will take, so that a trainer can leave it the time."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from autoseg import ranks
+from autoseg.device import Hardware
+from autoseg.experiment_planning.fingerprint import CaseFacts
+from autoseg.inference.card import ModelCard
+from autoseg.inference.model import Model
+from autoseg.inference.runner import Runner
+from autoseg.inference.tiling import plan_tiles
+from autoseg.volumes.resample import resampled_shape
+
+# The host's share, on a server core: reading, resampling, scoring and the report.
+FIXED_SECONDS = 1.5
+SECONDS_A_CASE = 0.02
+SECONDS_A_VOXEL = 60e-9  # of the scan
+SECONDS_A_LOGIT = 4e-9  # on the scan's grid, for each way of mirroring
+SLOW_CALL_SECONDS = 1.0  # a call this long is not repeated: its warming up is small beside it
+
+
+def estimate_seconds(
+    model: Model, cases: Sequence[CaseFacts], hardware: Hardware
+) -> tuple[float, float]:
+    """The time of `validate` on these cases: unmirrored, and when it tries mirroring too."""
+    if not cases:
+        return 0.0, 0.0
+    stages = [_network_seconds(stage, cases, hardware) for stage in (model, *model.previous)]
+    plain, mirrored = np.sum(stages, axis=0)
+    voxels = sum(math.prod(case.shape) for case in cases)
+    export = SECONDS_A_LOGIT * voxels * model.card.labels.outputs * len(stages)
+    host = SECONDS_A_CASE * len(cases) + SECONDS_A_VOXEL * voxels
+    without = FIXED_SECONDS + host + (plain + export) / ranks.world_size()
+    added = (mirrored + export + host / 3) / ranks.world_size() if model.card.mirror_axes else 0
+    return float(without), float(without + added)
+
+
+def _network_seconds(
+    model: Model, cases: Sequence[CaseFacts], hardware: Hardware
+) -> tuple[float, float]:
+    """For all tiles of all cases, without and with mirroring, from the time of one batch."""
+    card, runner = model.card, Runner(model, hardware)
+    tilings = [plan_tiles(card, _network_shape(card, case)) for case in cases]
+    voxels = [math.prod(axis.tile * len(axis.starts) for axis in axes) for axes in tilings]
+    typical = tilings[np.argsort(voxels)[len(voxels) // 2]]
+    tile = tuple(axis.tile for axis in typical)
+    batch = min(runner.batch_size(tile), math.prod(len(axis.starts) for axis in typical))
+    tiles = torch.zeros(batch, card.network.arguments["in_channels"], *tile)
+    plain = _time_call(runner, tiles) * sum(voxels) / (batch * math.prod(tile))
+    return plain, plain * len(runner.flips(mirror=True))
+
+
+def _network_shape(card: ModelCard, case: CaseFacts) -> tuple[int, ...]:
+    shape, old = (
+        [values[axis] for axis in card.preprocessing.transpose]
+        for values in (case.shape, case.spacing_mm)
+    )
+    new = [wanted or own for wanted, own in zip(card.preprocessing.spacing_mm, old, strict=True)]
+    return resampled_shape(shape, old, new)
+
+
+@torch.inference_mode()
+def _time_call(runner: Runner, tiles: torch.Tensor) -> float:
+    times: list[float] = []
+    # On a GPU the first call is always slow, since it chooses its kernels.
+    least = 1 if runner.hardware.device.type == "cpu" else 2
+    while len(times) < least or (len(times) < 4 and sum(times) < SLOW_CALL_SECONDS):
+        began = time.perf_counter()
+        runner(tiles, mirror=False)
+        runner.hardware.synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times)

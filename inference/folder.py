@@ -1,0 +1,99 @@
+"""Model folders: writing one, and reading one without trusting it."""
+
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+
+from autoseg.errors import InputError
+from autoseg.files import atomic
+from autoseg.inference import nnunet
+from autoseg.inference.card import ModelCard
+from autoseg.inference.layout import (
+    CARD,
+    PREVIOUS_STAGE,
+    WEIGHTS,
+    Folds,
+    choose_folds,
+    inside,
+    read_card,
+)
+from autoseg.inference.model import Model, merge_alike
+from autoseg.inference.weights import restore_network
+from autoseg.networks.base import Network
+from autoseg.records import write_json
+
+__all__ = ["Model", "load_model", "load_models", "read_card", "save_model"]
+
+
+def save_model(folder: Path, card: ModelCard, network: Network) -> None:
+    """The card is written last, so a folder that has one is complete."""
+    state = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
+    (folder / CARD).unlink(missing_ok=True)
+    with atomic(folder / WEIGHTS, durable=True) as partial:
+        # Cloned, because safetensors refuses tensors that share their memory.
+        partial.write_bytes(safetensors.torch.save({k: v.clone() for k, v in state.items()}))
+    write_json(folder / CARD, card)
+
+
+def load_models(
+    folder: str | Path, folds: Folds = None, checkpoint: str | None = None
+) -> list[Model]:
+    """Read a fold's folder, a run's folder of folds, or either of them from nnU-Net.
+
+    There are several results only if the folds differ in how they prepare a scan.
+    `checkpoint` names the file in an nnU-Net fold.
+    """
+    return _load(Path(folder), Path(folder), folds, checkpoint)
+
+
+def load_model(folder: str | Path, folds: Folds = None) -> Model:
+    models = load_models(folder, folds)
+    if len(models) > 1:
+        raise InputError(
+            f"The folds in {folder} differ in their spacing or patch, so they are not one model. "
+            "Name one fold's folder."
+        )
+    return models[0]
+
+
+def _load(folder: Path, root: Path, folds: Folds, checkpoint: str | None) -> list[Model]:
+    if nnunet.is_model(folder):
+        models = merge_alike(nnunet.load(folder, root, folds, checkpoint))
+        return [_with_previous(model, folder, root, folds) for model in models]
+    if checkpoint is not None:
+        raise InputError(
+            f"{folder} is no nnU-Net model, so it has no {checkpoint}. Leave out -chk."
+        )
+    chosen = choose_folds(folder, folds, CARD)
+    return merge_alike(
+        [_with_previous(_load_fold(fold, root), fold, root, None) for fold in chosen]
+    )
+
+
+def _load_fold(folder: Path, root: Path) -> Model:
+    card = read_card(inside(folder, root))
+    path = inside(folder / WEIGHTS, root)
+    try:
+        state = safetensors.torch.load_file(path)
+    except SafetensorError as error:
+        raise InputError(
+            f"{path} is cut short or is not a safetensors file ({error}). Get an intact copy."
+        ) from None
+    return Model(card, [restore_network(card.network, state, path)])
+
+
+def _with_previous(model: Model, folder: Path, root: Path, folds: Folds) -> Model:
+    if not model.card.cascade:
+        return model
+    if PREVIOUS_STAGE in folder.relative_to(root).parts:
+        raise InputError(
+            f"{folder} is a cascade within a cascade. Put the low-resolution model here."
+        )
+    if not (folder / PREVIOUS_STAGE).is_dir():
+        raise InputError(
+            f"{folder} is the second stage of a cascade. Copy the folder of its first stage "
+            f"(3d_lowres) to {folder / PREVIOUS_STAGE}."
+        )
+    previous = _load(inside(folder / PREVIOUS_STAGE, root), root, folds, None)
+    return Model(model.card, model.networks, previous)

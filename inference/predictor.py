@@ -1,0 +1,180 @@
+"""One scan to one mask. Validation and `autoseg_predict` both come through here."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from autoseg.device import Hardware, choose_hardware
+from autoseg.errors import InputError
+from autoseg.experiment_planning.preprocess import Placement, preprocess, preprocess_labels
+from autoseg.inference.card import Choices, Groups
+from autoseg.inference.decode import mask_dtype, resample_slabs, to_probabilities, to_values
+from autoseg.inference.model import Model, check_alike, merge_alike, vote
+from autoseg.inference.postprocess import keep_largest
+from autoseg.inference.runner import Runner
+from autoseg.inference.sliding import slide
+from autoseg.inference.tiling import plan_tiles
+from autoseg.progress import log
+from autoseg.volumes.io import as_volume, image_like
+from autoseg.volumes.volume import Volume
+
+T = TypeVar("T")
+HOST = torch.device("cpu")
+
+
+class Predictor:
+    """Segments scans with one model or an ensemble.
+
+    Models that take the same tiles average their logits. Unlike ones average probabilities on the
+    scan's grid, each network counting once. `mirror` and `largest` (the groups of label values
+    that keep only their largest component) default to the models' own choices.
+    """
+
+    def __init__(
+        self,
+        models: Model | Sequence[Model],
+        hardware: Hardware | None = None,
+        mirror: bool | None = None,
+        *,
+        largest: Groups | None = None,
+    ) -> None:
+        models = merge_alike([models] if isinstance(models, Model) else models)
+        check_alike(models)
+        self.hardware = hardware or choose_hardware()
+        self.labels = models[0].card.labels
+        self.channels = len(models[0].card.preprocessing.channels)
+        self.largest = vote(models).keep_largest if largest is None else largest
+        self._members = [_Member(model, self.hardware, mirror) for model in models]
+
+    def __str__(self) -> str:
+        networks = sum(len(member.runner.networks) for member in self._members)
+        choices = Choices(any(member.mirror for member in self._members), self.largest)
+        return f"{networks} network{'s' * (networks > 1)} on {self.hardware}, {choices.describe()}"
+
+    def segment(self, image: Any) -> Any:
+        """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one of its kind."""
+        mask = self.postprocess(self.raw_mask(as_volume(image)))
+        return mask if isinstance(image, Volume) else image_like(mask, image)
+
+    def postprocess(self, mask: np.ndarray) -> np.ndarray:
+        return keep_largest(mask, self.largest)
+
+    def raw_mask(self, volume: Volume) -> np.ndarray:
+        """The label values before postprocessing."""
+        if len(self._members) > 1:
+            return self.decide(self.probabilities(volume))
+        return self._within_memory(self._single_mask, volume)
+
+    def probabilities(self, volume: Volume) -> np.ndarray:
+        """(outputs, Z, Y, X) in float32, backed by a temporary file if memory is short."""
+        return self._within_memory(self._mean_probabilities, volume)
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        slices = torch.from_numpy(probabilities).unbind(1)
+        return np.stack([to_values(scores, self.labels, 0.5) for scores in slices])
+
+    def _within_memory(self, work: Callable[[Volume, bool], T], volume: Volume) -> T:
+        if len(volume.data) != self.channels:
+            raise InputError(
+                f"{_name(volume)} has {len(volume.data)} channels, but the model takes "
+                f"{self.channels}. Give it the channels that it was trained on."
+            )
+        for on_host in (False, True):
+            try:
+                with torch.inference_mode():
+                    return work(volume, on_host)
+            except torch.OutOfMemoryError:
+                log.info(
+                    f"{_name(volume)} did not fit on {self.hardware.device}; sums go to the host."
+                )
+        raise InputError(
+            f"Even one tile of {_name(volume)} does not fit on {self.hardware.device}. Free the "
+            "card's memory, or predict with --device cpu."
+        )
+
+    def _single_mask(self, volume: Volume, on_host: bool) -> np.ndarray:
+        placement, pieces = self._members[0].logits(volume, on_host)
+        mask = np.empty(placement.cropped_shape, mask_dtype(self.labels))
+        for piece, logits in pieces:
+            mask[piece] = to_values(logits, self.labels, 0.0)
+        return np.ascontiguousarray(placement.restore(mask))
+
+    def _mean_probabilities(self, volume: Volume, on_host: bool) -> np.ndarray:
+        total = _zeros((self.labels.outputs, *volume.shape))
+        networks = sum(len(member.runner.networks) for member in self._members)
+        for member in self._members:
+            share = len(member.runner.networks) / networks
+            placement, pieces = member.logits(volume, on_host)
+            cropped = placement.orientation.apply(total)[:, *placement.crop]
+            for piece, logits in pieces:
+                cropped[:, piece] += to_probabilities(logits, self.labels).mul_(share).cpu().numpy()
+            if not self.labels.has_regions:  # what was cropped away is background for certain
+                total[0][~placement.restore(np.ones(placement.cropped_shape, bool))] += share
+        return total
+
+
+class _Member:
+    """One model of an ensemble, with the stage before it if it is a cascade."""
+
+    def __init__(self, model: Model, hardware: Hardware, mirror: bool | None) -> None:
+        self.card, self.runner = model.card, Runner(model, hardware)
+        self.mirror = model.card.choices.mirror if mirror is None else mirror
+        self.previous = Predictor(model.previous, hardware, mirror) if model.card.cascade else None
+
+    def logits(
+        self, volume: Volume, on_host: bool
+    ) -> tuple[Placement, Iterator[tuple[slice, Tensor]]]:
+        """`on_host` leaves the device nothing to hold but the networks and one tile."""
+        image, placement = self._input(volume, HOST if on_host else self.runner.hardware.device)
+        axes = plan_tiles(self.card, placement.shape)
+        batch = 1 if on_host else self.runner.batch_size(tuple(axis.tile for axis in axes))
+        network = partial(self.runner, mirror=self.mirror)
+        slabs = slide(image, axes, network, self.card.labels.outputs, batch)
+        return placement, resample_slabs((_finite(slab, volume) for slab in slabs), placement)
+
+    def _input(self, volume: Volume, device: torch.device) -> tuple[Tensor, Placement]:
+        to_device = partial(torch.as_tensor, device=device)
+        array, placement = preprocess(volume, self.card.preprocessing, to_device)
+        image = to_device(array)
+        if self.previous is None:
+            return image, placement
+        labels = self.card.labels
+        indices = preprocess_labels(self.previous.segment(volume), labels, placement)
+        one_hot = np.stack([indices == index for index in range(1, len(labels.values))])
+        return torch.cat([image, to_device(one_hot)]), placement
+
+
+def _finite(logits: Tensor, volume: Volume) -> Tensor:
+    # The extremes show any NaN or infinity, in one pass and with no copy.
+    if not (logits.amin().isfinite() and logits.amax().isfinite()):
+        raise InputError(
+            f"The network's output for {_name(volume)} is not finite, so there is no mask. Check "
+            "the scan's intensities and the model's training log, or set AUTOSEG_PRECISION=float32."
+        )
+    return logits
+
+
+def _zeros(shape: tuple[int, ...]) -> np.ndarray:
+    size = 4 * math.prod(shape)
+    if size <= psutil.virtual_memory().available // 2:
+        return np.zeros(shape, np.float32)
+    # A mapped file that outgrows its disk would kill the process without a word.
+    if size > shutil.disk_usage(tempfile.gettempdir()).free:
+        raise InputError(
+            f"Probabilities of shape {shape} take {size / 1e9:.1f} GB, which is free neither in "
+            f"memory nor in {tempfile.gettempdir()}. Set TMPDIR to a larger disk."
+        )
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.float32, "w+", shape=shape)
+
+
+def _name(volume: Volume) -> str:
+    return str(volume.source or "the image")

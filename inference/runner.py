@@ -1,0 +1,78 @@
+"""A model's networks made ready for one device: tiles in, their mean logits out."""
+
+import copy
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from autoseg.device import Hardware
+from autoseg.errors import InputError
+from autoseg.inference.folder import Model
+from autoseg.networks.fold import fold_norms
+
+CPU_BATCH_VOXELS = 2**17  # small tiles share a call's overhead; more only spills out of the cache
+GPU_BATCH_VOXELS = 2**24  # enough to keep a card busy
+ACTIVATION_BYTES = 1024  # a voxel of a tile, for the widest usual networks, with room to spare
+
+
+class Runner:
+    """Averages logits over the folds and, if asked, over every mirror image of the tile."""
+
+    def __init__(self, model: Model, hardware: Hardware) -> None:
+        self.card, self.hardware = model.card, hardware
+        self.networks = [_prepare(network, hardware) for network in model.networks]
+
+    def batch_size(self, tile: tuple[int, ...]) -> int:
+        fastest = CPU_BATCH_VOXELS if self.hardware.device.type == "cpu" else GPU_BATCH_VOXELS
+        a_voxel = ACTIVATION_BYTES + 12 * self.card.labels.outputs  # logits, mirrored, summed
+        fitting = self.hardware.free_bytes() // 2 // a_voxel
+        return max(1, min(fastest, fitting) // math.prod(tile))
+
+    def flips(self, mirror: bool) -> list[tuple[int, ...]]:
+        """The dimensions of a batch to flip, for each pass."""
+        dims = [a + 2 for a in self.card.mirror_axes if mirror and self.card.patch[a] > 1]
+        return [some for n in range(len(dims) + 1) for some in itertools.combinations(dims, n)]
+
+    def __call__(self, tiles: Tensor, mirror: bool) -> Tensor:
+        """(B, C, d, h, w) on any device -> (B, outputs, d, h, w) on the networks' device."""
+        tiles = tiles.to(self.hardware.device, memory_format=torch.channels_last_3d)
+        passes = list(itertools.product(self.flips(mirror), self.networks))
+        total = self._forward(self.networks[0], tiles)
+        if len(passes) == 1:
+            return total
+        total = total.float()
+        for dims, network in passes[1:]:
+            total += self._forward(network, tiles.flip(dims)).flip(dims)
+        return total.div_(len(passes))
+
+    def _forward(self, network: nn.Module, tiles: Tensor) -> Tensor:
+        try:
+            with self.hardware.autocast():
+                logits = network(tiles)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            raise self._misfit(tiles, str(error)) from error
+        if logits.shape != (len(tiles), self.card.labels.outputs, *tiles.shape[2:]):
+            raise self._misfit(tiles, f"it returns the shape {tuple(logits.shape)}")
+        return logits
+
+    def _misfit(self, tiles: Tensor, cause: str) -> InputError:
+        return InputError(
+            f"The network {self.card.network.name} failed on a tile of {tuple(tiles.shape[2:])} "
+            f'on {self.hardware}: {cause}. Check "patch" and "tile" in its model.json.'
+        )
+
+
+def _prepare(network: nn.Module, hardware: Hardware) -> nn.Module:
+    # A copy, so that the caller may go on training, saving or exporting the original.
+    network = copy.deepcopy(network).eval().requires_grad_(False)
+    fold_norms(network)
+    network.to(hardware.device)
+    for module in network.modules():
+        # Autocast would cast these at every call. Norms stay in float32.
+        if isinstance(module, nn.Conv3d | nn.ConvTranspose3d):
+            module.to(dtype=hardware.dtype, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    return network
