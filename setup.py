@@ -44,6 +44,8 @@ setup(
         "batchgenerators>=0.25",
         "connected-components-3d>=3.20",
         "isal>=1.7",
+        "xxhash>=3.4",
+        "threadpoolctl>=3.5",
         "safetensors>=0.4",
         "pydantic>=2.8",
         "filelock>=3.16",
