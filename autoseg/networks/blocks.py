@@ -6,9 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from autoseg.networks.layers import Axes, Conv3d
-
-__all__ = ["Conv3d", "conv", "conv_block"]
+from autoseg.networks.base import Network
+from autoseg.networks.layers import Axes, Conv3d, UpConv
 
 ONE = (1, 1, 1)
 SQUARE = (1, 3, 3)
@@ -24,9 +23,9 @@ def conv(
     bias: bool = True,
 ) -> Conv3d:
     """A convolution padded so that only the stride changes the size."""
-    padding = [dilation * (k // 2) for k in kernel]
-    spread = [dilation if k > 1 else 1 for k in kernel]
-    return Conv3d(inputs, outputs, kernel, stride, padding, spread, bias=bias)  # type: ignore[arg-type]
+    padding = tuple(dilation * (k // 2) for k in kernel)
+    spread = tuple(dilation if k > 1 else 1 for k in kernel)
+    return Conv3d(inputs, outputs, tuple(kernel), tuple(stride), padding, spread, bias=bias)  # type: ignore[arg-type]
 
 
 def conv_norm(
@@ -46,17 +45,82 @@ def conv_block(
 
 def conv_blocks(widths: Sequence[int], kernel: Axes) -> nn.Sequential:
     """One block between each two widths."""
-    return nn.Sequential(*(conv_block(*pair, kernel) for pair in pairwise(widths)))
+    return nn.Sequential(*(conv_block(a, b, kernel) for a, b in pairwise(widths)))
 
 
-def channel_means(x: Tensor) -> Tensor:
-    return x.mean((2, 3, 4))
-
-
-def per_channel(values: Tensor) -> Tensor:
-    """(B, C) shaped to multiply (B, C, D, H, W)."""
-    return values[:, :, None, None, None]
+def norm_relu(width: int) -> nn.Sequential:
+    return nn.Sequential(nn.BatchNorm3d(width), nn.ReLU(inplace=True))
 
 
 def join(*features: Tensor) -> Tensor:
     return torch.cat(features, dim=1)
+
+
+def doubling(width: int, levels: int) -> list[int]:
+    return [width * 2**level for level in range(levels)]
+
+
+def up_convs(widths: Sequence[int], strides: Sequence[Axes]) -> nn.ModuleList:
+    """Entry i leads from level i + 1 to level i."""
+    return nn.ModuleList(
+        UpConv(widths[i], widths[i - 1], strides[i]) for i in range(1, len(strides))
+    )
+
+
+def to_levels(strides: Sequence[Axes], levels: int) -> list[Axes]:
+    """For a network of fixed depth: levels that a small patch has no stride for keep its size."""
+    return [*strides, *[ONE] * levels][:levels]
+
+
+class Residual(nn.Module):
+    """activation(body(x) + shortcut(x)); by default with the identity and a ReLU."""
+
+    def __init__(
+        self,
+        body: nn.Module,
+        shortcut: nn.Module | None = None,
+        activation: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.body = body
+        self.shortcut = nn.Identity() if shortcut is None else shortcut
+        self.activation = nn.ReLU(inplace=True) if activation is None else activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.body(x).add_(self.shortcut(x)))
+
+
+class Branches(nn.ModuleList):
+    """Modules side by side on one input, their outputs concatenated."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return join(*(branch(x) for branch in self))
+
+
+class EncoderDecoder(Network):
+    """The U-Net scheme. A subclass fills the four lists, each with the finest level first."""
+
+    encoder: nn.ModuleList  # a level each, with the step down into it
+    ups: nn.ModuleList
+    decoder: nn.ModuleList  # takes (upsampled, skip), concatenated
+    heads: nn.ModuleList  # as many as are supervised
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.heads[0](self.features(x)[0])
+
+    def forward_scales(self, x: Tensor) -> list[Tensor]:
+        return [head(level) for head, level in zip(self.heads, self.features(x), strict=False)]
+
+    def encode(self, x: Tensor) -> list[Tensor]:
+        skips = []
+        for stage in self.encoder:
+            x = stage(x)
+            skips.append(x)
+        return skips
+
+    def features(self, x: Tensor) -> list[Tensor]:
+        levels = self.encode(x)
+        for i in reversed(range(len(self.decoder))):
+            levels[i] = join(self.ups[i](levels[i + 1]), levels[i])  # frees the skip
+            levels[i] = self.decoder[i](levels[i])
+        return levels

@@ -1,45 +1,84 @@
 """Layers that compute what torch's own do, by routes that are fast and sound in channels-last.
 
-torch's slow or faulty routes are on the CPU, so other devices and exporters get the stock ones.
+Most of torch's slow or faulty routes are on the CPU; compilers and exporters get the stock ones.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn import functional
 
 Axes = Sequence[int]  # one number each for D, H and W
 
 
-def _eager_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_exporting()
-
-
-def _reduced_precision(x: Tensor) -> bool:
-    return x.dtype in (torch.bfloat16, torch.float16) or torch.is_autocast_enabled("cpu")
+def eager_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 class Conv3d(nn.Conv3d):
     """nn.Conv3d with zero padding, given as numbers."""
 
     def forward(self, x: Tensor) -> Tensor:
-        padding = [int(p) for p in self.padding]
-        convolve = F.conv3d
-        if _eager_cpu(x) and _reduced_precision(x):
-            # oneDNN returns garbage weight gradients, or corrupts the heap, when it has to pad an
-            # axis that is no longer than the kernel (depth 2 under 3x3x3, up to 7 under 7x7x7).
-            short = [p * (size <= 2 * p + 1) for p, size in zip(padding, x.shape[2:], strict=True)]
-            if any(short) and self.weight.requires_grad and torch.is_grad_enabled():
-                x = F.pad(x, [p for p in reversed(short) for _ in range(2)])
-                padding = [p - done for p, done in zip(padding, short, strict=True)]
-        elif _eager_cpu(x) and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        weight, padding = self.weight, [int(p) for p in self.padding]
+        convolve: Any = functional.conv3d
+        if x.is_cpu and (x.dtype.itemsize == 2 or torch.is_autocast_enabled("cpu")):
+            if weight.requires_grad and torch.is_grad_enabled():
+                x, weight, padding = self._without_short_axes(x, padding)
+        elif eager_cpu(x) and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
             # torch would send a batch of one to its native kernel, up to eight times slower.
-            convolve = torch.mkldnn_convolution  # type: ignore[assignment]
+            convolve = torch.mkldnn_convolution
         return convolve(
-            x, self.weight, self.bias,
+            x, weight, self.bias,
             stride=self.stride, padding=padding, dilation=self.dilation, groups=self.groups,
         )  # fmt: skip
+
+    def _without_short_axes(
+        self, x: Tensor, padding: list[int]
+    ) -> tuple[Tensor, Tensor, list[int]]:
+        """The same convolution, with axes no longer than the kernel padded beforehand.
+
+        When oneDNN has to pad such an axis in bfloat16 (depth 2 under 3x3x3, up to 7 under 7x7x7),
+        it returns garbage weight gradients or corrupts the heap.
+        """
+        weight: Tensor = self.weight
+        margins = [0, 0, 0]
+        for axis, size in enumerate(x.shape[2:]):
+            taps, step = self.kernel_size[axis], self.dilation[axis]
+            if padding[axis] and size <= step * (taps - 1) + 1:
+                idle = max(0, padding[axis] - size + step) // step  # taps that see only padding
+                if idle and 2 * padding[axis] == step * (taps - 1):
+                    weight = weight.narrow(2 + axis, idle, taps - 2 * idle)
+                    padding[axis] -= idle * step
+                margins[axis], padding[axis] = padding[axis], 0
+        if any(margins):
+            x = functional.pad(x, [margin for margin in margins[::-1] for _ in range(2)])
+        return x, weight, padding
+
+
+class UpsampledConv(Conv3d):
+    """Nearest-neighbour upsampling by 1 or 2 an axis, then a 3x3x3 convolution.
+
+    On a doubled axis two of the three taps read the same voxel. With those taps summed it is a
+    transposed convolution of the small input, which takes 8 products a voxel instead of 27.
+    """
+
+    def __init__(self, inputs: int, outputs: int, factors: Axes) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, bias=False)
+        self.factors = tuple(factors)
+
+    def forward(self, x: Tensor) -> Tensor:
+        size = [n * factor for n, factor in zip(x.shape[2:], self.factors, strict=True)]
+        # On small maps, summing the taps costs more than it saves, and short axes need the guard.
+        if min(size) < 4 or x.shape[2:].numel() < self.out_channels or max(self.factors) != 2:
+            return super().forward(functional.interpolate(x, size))
+        kernel = self.weight.transpose(0, 1).flip(2, 3, 4)
+        for axis in (2 + axis for axis, factor in enumerate(self.factors) if factor == 2):
+            first, middle, last = kernel.unbind(axis)
+            kernel = torch.stack([first, first + middle, middle + last, last], axis)
+        kernel = kernel.contiguous(memory_format=torch.channels_last_3d)
+        return functional.conv_transpose3d(x, kernel, self.bias, self.factors, padding=1)
 
 
 class UpConv(nn.ConvTranspose3d):
@@ -50,30 +89,21 @@ class UpConv(nn.ConvTranspose3d):
         super().__init__(inputs, outputs, (d, h, w), (d, h, w), bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        if not _eager_cpu(x):
+        if not eager_cpu(x):
             return super().forward(x)
         matrix = self.weight.permute(2, 3, 4, 1, 0).flatten(0, 3)
         bias = None if self.bias is None else self.bias.repeat(len(matrix) // len(self.bias))
-        cells = F.linear(x.movedim(1, -1), matrix, bias).unflatten(-1, (*self.stride, -1))
+        cells = functional.linear(x.movedim(1, -1), matrix, bias).unflatten(-1, (*self.stride, -1))
         size = [n * s for n, s in zip(x.shape[2:], self.stride, strict=True)]
         return cells.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(len(x), *size, -1).movedim(-1, 1)
 
 
-class InstanceNorm(nn.InstanceNorm3d):
-    """torch's copies out of channels-last, and its GroupNorm's backward pass is 20x slower."""
-
-    def __init__(self, channels: int, eps: float = 1e-5) -> None:
-        super().__init__(channels, eps, affine=True)
-
+class PReLU(nn.PReLU):
     def forward(self, x: Tensor) -> Tensor:
-        # On an accelerator, small samples are not worth a kernel launch each.
-        if not _eager_cpu(x) and (x.is_cpu or x.shape[1:].numel() < 2**21):
+        if not eager_cpu(x):
             return super().forward(x)
-        samples = [
-            F.batch_norm(sample, None, None, self.weight, self.bias, training=True, eps=self.eps)
-            for sample in x.split(1)
-        ]
-        return samples[0] if len(x) == 1 else torch.cat(samples)
+        # torch's kernel is not vectorised over channels.
+        return torch.lerp(x.relu(), x, self.weight.to(x.dtype).view(-1, 1, 1, 1))
 
 
 class MaxPool(nn.MaxPool3d):
@@ -91,5 +121,23 @@ class MeanPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         d, h, w = self.stride
-        x = F.avg_pool2d(x.flatten(2, 3), (h, w)).unflatten(2, (x.shape[2], -1))
-        return x if d == 1 else F.avg_pool2d(x.flatten(3), (d, 1)).unflatten(3, x.shape[3:])
+        x = functional.avg_pool2d(x.flatten(2, 3), (h, w)).unflatten(2, (x.shape[2], -1))
+        if d == 1:
+            return x
+        return functional.avg_pool2d(x.flatten(3), (d, 1)).unflatten(3, x.shape[3:])
+
+
+def as_slices(x: Tensor) -> Tensor:
+    """(B, C, D, H, W) as (B * D, C, 1, H, W); in channels-last a view."""
+    return x.movedim(1, -1).flatten(0, 1).unsqueeze(1).movedim(-1, 1)
+
+
+def restacked(slices: Tensor, depth: int) -> Tensor:
+    """The inverse of `as_slices`."""
+    return slices.movedim(1, -1).squeeze(1).unflatten(0, (-1, depth)).movedim(-1, 1)
+
+
+def resize_slices(x: Tensor, like: Tensor) -> Tensor:
+    """Bilinear, to the height and width of `like`. CUDA's trilinear kernel leaves channels-last."""
+    slices = functional.interpolate(as_slices(x).squeeze(2), like.shape[3:], mode="bilinear")
+    return restacked(slices.unsqueeze(2), x.shape[2])

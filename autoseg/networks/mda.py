@@ -1,14 +1,13 @@
-"""MDA-CNN, the network of DM²T-Net: a U-Net whose features are gated by two squeezed views."""
+"""MDA-CNN, the network of DM²T-Net: a U-Net whose features are gated by two halved views."""
 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn import functional
 
-from autoseg.networks.base import Network
-from autoseg.networks.blocks import channel_means, conv, conv_block, conv_blocks, join, per_channel
-from autoseg.networks.layers import Axes, MaxPool, UpConv
+from autoseg.networks.blocks import EncoderDecoder, conv, conv_block, conv_blocks, join, up_convs
+from autoseg.networks.layers import Axes, MaxPool
 
 
 class ViewBlock(nn.Module):
@@ -23,7 +22,7 @@ class ViewBlock(nn.Module):
 
     def forward(self, views: list[Tensor]) -> list[Tensor]:
         return [
-            F.batch_norm(
+            functional.batch_norm(
                 self.conv(view), norm.running_mean, norm.running_var, self.scale, self.shift,
                 norm.training, norm.momentum,
             ).relu_()
@@ -38,16 +37,23 @@ class DimensionAttention(nn.Module):
         self.from_k = nn.Linear(width, width)
 
     def forward(self, i: Tensor, j: Tensor, k: Tensor) -> Tensor:
-        a_j = self.from_j(channel_means(j)).float().sigmoid()
-        a_k = self.from_k(channel_means(k)).float().sigmoid()
+        a_j = self.from_j(j.mean((2, 3, 4))).float().sigmoid()
+        a_k = self.from_k(k.mean((2, 3, 4))).float().sigmoid()
         # H = F + F * A_J and AMF = H + H * A_K, in one pass over the features.
-        return i * per_channel((1 + a_j) * (1 + a_k)).to(i.dtype)
+        return i * ((1 + a_j) * (1 + a_k)).to(i.dtype)[..., None, None, None]
 
 
-class MDACNN(Network):
+class AgainstZero(nn.Module):
+    """A sigmoid's logit z as the pair (0, z), whose softmax is that sigmoid."""
+
+    def forward(self, logit: Tensor) -> Tensor:
+        return join(torch.zeros_like(logit), logit)
+
+
+class MDACNN(EncoderDecoder):
     """`attention` adds the views J and K; `multiscale` a head on every level, not only the finest.
 
-    With `binary`, two classes share one sigmoid, whose logit z is returned as (0, z).
+    With `binary`, two classes share one sigmoid.
     """
 
     def __init__(
@@ -63,7 +69,7 @@ class MDACNN(Network):
     ) -> None:
         super().__init__()
         levels = range(len(strides))
-        self.binary = binary and out_channels == 2
+        binary = binary and out_channels == 2
         halvings = [(1, 2, 1), (1, 1, 2)] if attention else []
         self.halvings = nn.ModuleList(MaxPool(axis, ceil_mode=True) for axis in halvings)
         # Rounding up lets J and K, which are half as long, end at an odd size or at one voxel.
@@ -76,37 +82,23 @@ class MDACNN(Network):
             for i in levels
         )
         self.attention = nn.ModuleList(DimensionAttention(widths[i]) for i in levels if attention)
-        self.ups = nn.ModuleList(UpConv(widths[i], widths[i - 1], strides[i]) for i in levels[1:])
+        self.ups = up_convs(widths, strides)
         self.decoder = nn.ModuleList(
             conv_block(2 * widths[i], widths[i], kernels[i]) for i in levels[:-1]
         )
         self.heads = nn.ModuleList(
             nn.Sequential(
                 conv_blocks([widths[i], *[widths[0]] * 3], kernels[i]),
-                conv(widths[0], 1 if self.binary else out_channels),
+                conv(widths[0], 1 if binary else out_channels),
+                AgainstZero() if binary else nn.Identity(),
             )
             for i in (levels if multiscale else [0])
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._logits(0, self._decode(x)[0])
-
-    def forward_scales(self, x: Tensor) -> list[Tensor]:
-        features = self._decode(x)
-        return [self._logits(level, features[level]) for level in range(len(self.heads))]
-
-    def _decode(self, x: Tensor) -> list[Tensor]:
-        """The decoder's features, finest first."""
+    def encode(self, x: Tensor) -> list[Tensor]:
         views = [x, *(halve(x) for halve in self.halvings)]
-        features = []
+        skips = []
         for level, blocks in enumerate(self.encoder):
             views = blocks([self.pools[level - 1](view) for view in views] if level else views)
-            features.append(self.attention[level](*views) if self.attention else views[0])
-        for level in reversed(range(len(self.decoder))):
-            merged = join(self.ups[level](features[level + 1]), features[level])
-            features[level] = self.decoder[level](merged)
-        return features
-
-    def _logits(self, level: int, features: Tensor) -> Tensor:
-        logits = self.heads[level](features)
-        return join(torch.zeros_like(logits), logits) if self.binary else logits
+            skips.append(self.attention[level](*views) if self.attention else views[0])
+        return skips

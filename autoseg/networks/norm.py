@@ -1,0 +1,76 @@
+"""Instance norm that stays in channels-last.
+
+On the CPU, torch's InstanceNorm3d copies out of that layout. GroupNorm with a group a channel
+does not, but its backward pass is twenty times slower, and it sums voxel after voxel in float32:
+on a large tile that is mostly air, its output is off by whole standard deviations.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from autoseg.networks.layers import eager_cpu
+
+EPS = 1e-5
+LARGE_SAMPLE = 2**21  # elements from which a sample is worth a kernel launch of its own
+
+
+class InstanceNorm(nn.InstanceNorm3d):
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, EPS, affine=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if eager_cpu(x):
+            x = x.contiguous(memory_format=torch.channels_last_3d)
+            return _Normalise.apply(x, self.weight, self.bias)
+        if not x.is_cuda or torch.compiler.is_compiling() or x[0].numel() < LARGE_SAMPLE:
+            return super().forward(x)
+        # cuDNN's batch norm keeps the layout, and on one sample it is an instance norm.
+        samples = [
+            functional.batch_norm(sample, None, None, self.weight, self.bias, True, eps=EPS)
+            for sample in x.split(1)
+        ]
+        return samples[0] if len(x) == 1 else torch.cat(samples)
+
+
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and variance, (B, C) in float32, pooled from those of runs short enough to be exact."""
+    batch, channels, depth, height, _ = x.shape
+    rows = x.movedim(1, -1).reshape(batch, max(depth, height), -1)
+    unused = rows.new_zeros(rows.shape[2], dtype=torch.float32)  # its dtype is the result's
+    parts = [torch.batch_norm_update_stats(sample, unused, unused, 0.0) for sample in rows]
+    means, variances = (torch.stack(p).view(batch, -1, channels) for p in zip(*parts, strict=True))
+    mean = means.mean(1)
+    return mean, (variances + (means - mean[:, None]).square_()).mean(1)
+
+
+class _Normalise(torch.autograd.Function):
+    """Batch norm's kernels, a sample at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        mean, variance = _moments(x)
+        result = torch.empty_like(x)
+        for i, target in enumerate(result.split(1)):
+            outputs = target, mean.new_empty(0), mean.new_empty(0)
+            torch.native_batch_norm(
+                x[i : i + 1], weight, bias, mean[i], variance[i], False, 0.0, EPS, out=outputs
+            )
+        ctx.save_for_backward(x, weight, mean, (variance + EPS).rsqrt())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, weight, mean, inverse_std = ctx.saved_tensors
+        outer = gradients[0].contiguous(memory_format=torch.channels_last_3d)
+        parts = [
+            torch.ops.aten.native_batch_norm_backward(
+                outer[i : i + 1], x[i : i + 1], weight, None, None, mean[i], inverse_std[i],
+                True, EPS, [True] * 3,
+            )
+            for i in range(len(x))
+        ]  # fmt: skip
+        inner, weights, biases = zip(*parts, strict=True)
+        return torch.cat(inner), torch.stack(weights).sum(0), torch.stack(biases).sum(0)
