@@ -7,20 +7,25 @@ import numpy as np
 from scipy import ndimage
 
 from autoseg.datasets.labels import Labels
+from autoseg.volumes import boxes
+from autoseg.volumes.boxes import Box
 
-Box = tuple[slice, ...]
 NOWHERE: Box = (slice(0, 0),) * 3
 MAX_LISTED_VALUE = 2**16  # find_objects returns a list as long as the largest value
 
 
 def bounding_box(mask: np.ndarray) -> Box:
-    """The box around the nonzero voxels of (Z, Y, X)."""
-    slices = np.flatnonzero(mask.max(axis=(1, 2), initial=0))
-    if not slices.size:
-        return NOWHERE
-    plane = mask[slices[0] : slices[-1] + 1].max(axis=0)
-    spans = slices, np.flatnonzero(plane.max(axis=1)), np.flatnonzero(plane.max(axis=0))
-    return tuple(slice(int(span[0]), int(span[-1]) + 1) for span in spans)
+    """The box around the nonzero voxels, which is empty if there are none."""
+    return (boxes.bounding_box(mask) if mask.size else None) or NOWHERE
+
+
+def values_in(label_map: np.ndarray) -> list[int]:
+    """The nonzero values, rising. Sorting only the first voxel of each run saves most time."""
+    found: set[int] = set()
+    for rows in boxes.slabs(label_map.shape):
+        flat = label_map[rows].ravel()
+        found.update(np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist(), [int(flat[0])])
+    return sorted(found - {0})
 
 
 def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
@@ -45,9 +50,9 @@ def structure_masks(maps: Sequence[np.ndarray], labels: Labels) -> Iterator[list
     """
     outer = _join([bounding_box(label_map) for label_map in maps])
     maps = [label_map[outer] for label_map in maps]
-    boxes = [_value_boxes(label_map, labels.values) for label_map in maps]
+    by_value = [_value_boxes(label_map, labels.values) for label_map in maps]
     for structure in labels.structures:
-        box = _join([found[value] for found in boxes for value in structure.values])
+        box = _join([found[value] for found in by_value for value in structure.values])
         masks = [select(label_map[box], structure.values) for label_map in maps]
         if labels.ignore is not None:
             annotated = maps[0][box] != labels.ignore
@@ -66,8 +71,8 @@ def _value_boxes(label_map: np.ndarray, values: Sequence[int]) -> dict[int, Box]
     return {value: found[key] or NOWHERE for value, key in zip(values, keys, strict=True)}
 
 
-def _join(boxes: Sequence[Box]) -> Box:
-    filled = [box for box in boxes if box != NOWHERE] or [NOWHERE]
+def _join(parts: Sequence[Box]) -> Box:
+    filled = [box for box in parts if box != NOWHERE] or [NOWHERE]
     return tuple(
         slice(min(span.start for span in spans), max(span.stop for span in spans))
         for spans in zip(*filled, strict=True)

@@ -16,6 +16,7 @@ from autoseg.evaluation.tables import read_csv, write_csv
 from autoseg.records import parse
 from autoseg.volumes.volume import Volume
 
+METRICS_FILE = "metrics.csv"
 TOLERANCE_MM = 3.0
 
 

@@ -1,0 +1,41 @@
+"""autoseg_evaluate"""
+
+import argparse
+from pathlib import Path
+
+from autoseg.cli.common import Arguments, command
+
+
+@command
+def main(argv: Arguments) -> None:
+    parser = argparse.ArgumentParser(
+        prog="autoseg_evaluate",
+        description="Score masks against references: metrics.csv, summary.json and report.html.",
+    )
+    add = parser.add_argument
+    add("-r", "--reference", required=True, help="a folder of label maps, or one")
+    add("-p", "--prediction", required=True, help="a folder of masks with the same names, or one")
+    add("-o", "--output", required=True, help="the folder for the results")
+    add("-i", "--images", help="scans for the overlays (default: imagesTr beside labelsTr)")
+    add(
+        "--labels",
+        "-djfile",
+        metavar="JSON",
+        help="a dataset.json (default: beside the references)",
+    )
+    add("--tolerance", type=float, default=3.0, metavar="MM", help="of the NSD (default: 3)")
+    add("--only-predicted", "--chill", action="store_true", help="skip references without a mask")
+    args = parser.parse_args(argv)
+
+    from autoseg.evaluation.evaluate import evaluate
+
+    summary = evaluate(
+        args.reference,
+        args.prediction,
+        args.output,
+        images=args.images,
+        labels=args.labels,
+        tolerance_mm=args.tolerance,
+        only_predicted=args.only_predicted,
+    )
+    print(f"{summary} See {Path(args.output) / 'report.html'}")

@@ -1,0 +1,148 @@
+"""Slices of a scan with the reference in green, the prediction in red and their overlap in yellow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from autoseg.datasets.cases import Case
+from autoseg.datasets.labels import Labels, Structure
+from autoseg.evaluation.masks import bounding_box, select
+from autoseg.evaluation.pictures import font, side_by_side
+from autoseg.volumes.io import read_labels, read_volume
+from autoseg.volumes.orientation import Orientation, align
+
+# By reference + 2 * prediction: neither, reference only, prediction only, both.
+COLOURS = np.array([(0, 0, 0), (30, 220, 70), (255, 50, 50), (255, 225, 30)], np.uint8)
+OPACITY = 0.38
+# The sides of the patient at the top and on the left of an axial, coronal and sagittal slice.
+SIDES = (("A", "R"), ("S", "R"), ("S", "A"))
+MARGIN = 1.5  # a zoomed view's width over the structure's
+MIN_VOXELS = 40  # across a zoomed view, so that a tiny structure keeps its surroundings
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """One structure of one case. Axes run to inferior, posterior and left, as they are read."""
+
+    image: np.ndarray | None  # (Z, Y, X), the first channel
+    reference: np.ndarray  # boolean
+    predictions: list[np.ndarray]
+    spacing_mm: np.ndarray
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes that can be sliced, the best resolved view first. A 2D picture has one."""
+        shape = self.reference.shape
+        axes = [shape.index(1)] if 1 in shape else [0, 1, 2]
+        return sorted(axes, key=lambda axis: -round(self.spacing_mm[axis], 1))
+
+
+@dataclass(frozen=True)
+class View:
+    axis: int
+    index: int
+    box: tuple[int, int, int, int]  # left, top, right, bottom in voxels
+    pixels: tuple[int, int]  # width, height, in the ratio of the box in mm
+
+
+def load_scene(
+    case: Case, predictions: Sequence[Path], structure: Structure, labels: Labels
+) -> Scene:
+    assert case.label is not None
+    reference = read_labels(case.label)
+    orientation = Orientation.of(reference.affine)
+
+    def as_shown(data: np.ndarray) -> np.ndarray:
+        return np.flip(orientation.apply(data[0]))
+
+    def mask(label_map: np.ndarray) -> np.ndarray:
+        chosen = select(label_map, structure.values)
+        if labels.ignore is not None:
+            chosen &= reference.data != labels.ignore
+        return as_shown(chosen)
+
+    return Scene(
+        as_shown(align(read_volume(case.images[0]), reference).data) if case.images else None,
+        mask(reference.data),
+        [mask(read_labels(path, reference).data) for path in predictions],
+        np.array(orientation.permute(reference.spacing_mm)),
+    )
+
+
+def choose_view(scene: Scene, axis: int, pixels: int, *, zoom: bool = True) -> View:
+    """The slice with the most wrong voxels, preferring one that shows the reference too."""
+    others = tuple(other for other in range(3) if other != axis)
+    wrong = sum((mask ^ scene.reference).sum(others, np.int32) for mask in scene.predictions)
+    index = int(np.argmax(wrong + 0.5 * scene.reference.sum(others, np.int32)))
+    marked = np.any([_slice(m, axis, index) for m in (scene.reference, *scene.predictions)], axis=0)
+    shape, spacing = np.array(marked.shape), scene.spacing_mm[list(others)]
+    size, start = shape, np.zeros(2, int)
+    if zoom and marked.any():
+        low, high = np.array([(s.start, s.stop) for s in bounding_box(marked[None])[1:]]).T
+        side_mm = max(MARGIN * ((high - low) * spacing).max(), MIN_VOXELS * spacing.min())
+        size = np.minimum(np.ceil(side_mm / spacing).astype(int), shape)
+        start = np.clip((low + high - size) // 2, 0, shape - size)
+    height, width = np.ceil(pixels * (size * spacing / (size * spacing).max())).astype(int).tolist()
+    (top, left), (bottom, right) = start.tolist(), (start + size).tolist()
+    return View(axis, index, (left, top, right, bottom), (width, height))
+
+
+def draw_view(
+    scene: Scene, view: View, reference: np.ndarray | None, prediction: np.ndarray | None
+) -> Image.Image:
+    """The scan under those of the scene's masks that are given."""
+    left, top, right, bottom = view.box
+
+    def cut(volume: np.ndarray) -> np.ndarray:
+        return _slice(volume, view.axis, view.index)[top:bottom, left:right]
+
+    kinds = np.zeros((bottom - top, right - left), np.uint8)
+    for weight, mask in ((1, reference), (2, prediction)):
+        if mask is not None:
+            kinds[cut(mask)] += weight
+    grey = np.full_like(kinds, 30) if scene.image is None else to_grey(cut(scene.image))
+    picture = Image.fromarray(grey).resize(view.pixels, Image.Resampling.BICUBIC).convert("RGB")
+    _paint(
+        picture, np.asarray(Image.fromarray(kinds).resize(view.pixels, Image.Resampling.NEAREST))
+    )
+    if len(scene.axes) == 3:
+        pen, (above, beside) = ImageDraw.Draw(picture), SIDES[view.axis]
+        style = {"font": font(14), "stroke_width": 1, "stroke_fill": "black"}
+        pen.text((picture.width / 2, 3), above, "white", anchor="ma", **style)
+        pen.text((4, picture.height / 2), beside, "white", anchor="lm", **style)
+    return picture
+
+
+def draw_overlay(scene: Scene, pixels: int = 240) -> Image.Image:
+    """Zoomed axial, coronal and sagittal slices of the first prediction."""
+    views = [choose_view(scene, axis, pixels) for axis in sorted(scene.axes)]
+    pictures = [draw_view(scene, view, scene.reference, scene.predictions[0]) for view in views]
+    return side_by_side(pictures, 4, "black")
+
+
+def to_grey(intensities: np.ndarray) -> np.ndarray:
+    """Windowed to what is in view. The lowest value is left out, as it is often only padding."""
+    values = intensities.astype(np.float32)
+    inside = values[values > values.min()]
+    low, high = np.quantile(inside, (0.005, 0.995)) if inside.size else (0, 0)
+    if low == high:
+        low, high = values.min(), values.max()
+    return (255 * np.clip((values - low) / ((high - low) or 1), 0, 1)).astype(np.uint8)
+
+
+def _slice(volume: np.ndarray, axis: int, index: int) -> np.ndarray:
+    return np.moveaxis(volume, axis, 0)[index]
+
+
+def _paint(picture: Image.Image, kinds: np.ndarray) -> None:
+    """Tint each area, and draw its outline solid."""
+    padded = np.pad(kinds, 1, "edge")
+    around = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+    outline = np.any([kinds != neighbour for neighbour in around], axis=0)
+    alpha = np.where(outline, np.uint8(255), np.uint8(255 * OPACITY)) * (kinds > 0)
+    colours = Image.fromarray(kinds)
+    colours.putpalette(COLOURS.tobytes())
+    picture.paste(colours.convert("RGB"), mask=Image.fromarray(alpha))

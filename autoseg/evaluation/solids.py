@@ -1,0 +1,53 @@
+"""A 3D view of where a prediction falls short of the reference, and where it spills over."""
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from autoseg.evaluation.overlays import COLOURS, Scene
+from autoseg.volumes.boxes import bounding_box
+
+CELLS = 160  # along the diagonal of the box round all masks
+# The turn about the patient's long axis, and then the tilt, in degrees.
+VIEWPOINTS = {"front, left, above": (-35, 20), "back, right, below": (145, -20)}
+
+
+def error_views(scene: Scene, pixels: int) -> dict[str, list[Image.Image]]:
+    """The reference and then each prediction, in the overlays' colours and at one scale."""
+    box = bounding_box(np.any([scene.reference, *scene.predictions], axis=0)) or (slice(None),) * 3
+    reference = scene.reference[box].astype(np.uint8)
+    solids = [
+        reference,
+        *(reference + 2 * mask[box].astype(np.uint8) for mask in scene.predictions),
+    ]
+    return {
+        name: [
+            _render(solid, scene.spacing_mm, angles).resize((pixels, pixels)) for solid in solids
+        ]
+        for name, angles in VIEWPOINTS.items()
+    }
+
+
+def _render(kinds: np.ndarray, spacing_mm: np.ndarray, angles: tuple[int, int]) -> Image.Image:
+    """Resample to (down, depth, across) as the eye sees it, and shade what each ray meets first."""
+    cell_mm = np.linalg.norm(kinds.shape * spacing_mm) / CELLS
+    to_index = (
+        Rotation.from_euler("XZ", angles, degrees=True).as_matrix() * cell_mm / spacing_mm[:, None]
+    )
+    offset = (np.array(kinds.shape) - 1) / 2 - to_index @ np.full(3, (CELLS - 1) / 2)
+    seen = ndimage.affine_transform(
+        kinds, to_index, offset, (CELLS,) * 3, order=0, mode="grid-constant"
+    )
+    depth = (seen > 0).argmax(axis=1)[:, None]
+
+    def at_surface(volume: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(volume, depth, axis=1)[:, 0]
+
+    smooth = ndimage.gaussian_filter((seen > 0).astype(np.float32), 2)
+    inward = np.stack([at_surface(slope) for slope in np.gradient(smooth)], axis=-1)
+    light = np.array([0.45, 0.8, 0.4])  # its direction of travel: from the upper left
+    facing = inward @ light / np.maximum(np.linalg.norm(inward, axis=-1), 1e-6)
+    first = at_surface(seen)
+    colours = COLOURS[first] * (0.35 + 0.65 * facing.clip(0, 1))[..., None]
+    return Image.fromarray(np.where(first[..., None] > 0, colours, 255).astype(np.uint8))
