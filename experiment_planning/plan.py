@@ -1,17 +1,39 @@
 """The plan: every decision about a data set, as plain data that people may edit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from autoseg.datasets.labels import Labels
+from autoseg.errors import InputError
 from autoseg.records import Record, plain
 
 Axis = Annotated[int, Field(ge=0, le=2)]
 Size = Annotated[int, Field(ge=1, le=4096)]
 Millimetres = Annotated[float, Field(gt=0, le=10_000)]
 Shape = tuple[Size, Size, Size]
+Spacing = tuple[Millimetres | None, Millimetres, Millimetres]  # None: slices stay as they are
+
+ALIASES = {"3d_fullres": "3d", "3d_cascade_fullres": "3d_cascade"}  # nnU-Net's spellings
+
+
+def configuration_name(alias: str) -> str:
+    """The name under which a plan holds a configuration, if it has it."""
+    return ALIASES.get(alias.lower(), alias.lower())
+
+
+def dimensions(sizes: Iterable[float | None]) -> str:
+    """A shape or a spacing for people, such as 2.5 x 0.76 x 0.76."""
+    return " x ".join(
+        "any" if n is None else str(n) if isinstance(n, int) else f"{n:.4g}" for n in sizes
+    )
+
+
+def _check_transpose(transpose: tuple[int, ...]) -> None:
+    if sorted(transpose) != [0, 1, 2]:
+        raise ValueError(f'"transpose" is {list(transpose)}, but must hold 0, 1 and 2 once each')
 
 
 @dataclass(frozen=True)
@@ -32,6 +54,10 @@ class Channel(Record):
     masked: bool = False  # zscore only: statistics from inside the body, and 0 outside
     hounsfield: bool = False  # trained on HU, so a scan in other units is refused
 
+    def __post_init__(self) -> None:
+        if self.low >= self.high:
+            raise ValueError(f'"low" is {self.low:g}, but must be under "high", {self.high:g}')
+
 
 @dataclass(frozen=True)
 class Preprocessing(Record):
@@ -39,16 +65,19 @@ class Preprocessing(Record):
 
     channels: tuple[Channel, ...]
     transpose: tuple[Axis, Axis, Axis]
-    spacing_mm: tuple[Millimetres | None, Millimetres, Millimetres]  # None: slices stay as they are
+    spacing_mm: Spacing
     reorient: bool = True  # False for nnU-Net models that read scans in their stored orientation
-    imported: bool = False  # follow nnU-Net to the letter: no floor under CT, its crop
+    imported: bool = False  # follow nnU-Net to the letter: no floor under CT, no rounded spacings
+
+    def __post_init__(self) -> None:
+        _check_transpose(self.transpose)
 
 
 @dataclass(frozen=True)
 class Configuration(Record):
     """Sizes are along the transposed axes, slice axis first. A 2D patch is one slice deep."""
 
-    spacing_mm: tuple[Millimetres | None, Millimetres, Millimetres]
+    spacing_mm: Spacing
     patch: Shape
     batch: Size
     kernels: tuple[Shape, ...]  # a level
@@ -73,6 +102,21 @@ class Plan(Record):
     memory_gb: Annotated[float, Field(gt=0)] = 8.0
     reasons: dict[str, str] = field(default_factory=dict)
     as_planned: dict[str, Any] = field(default_factory=dict)  # the planner's values, to see edits
+    asked: tuple[Literal["folds", "transpose"], ...] = ()  # set by the user, so never planned anew
+    splits_digest: str = ""  # of the splits that the planner wrote, to see edits
+
+    def __post_init__(self) -> None:
+        _check_transpose(self.transpose)
+        if len(set(self.mirror_axes)) < len(self.mirror_axes):
+            raise ValueError(f'"mirror_axes" is {list(self.mirror_axes)}, which repeats an axis')
+
+    def configuration(self, alias: str) -> Configuration:
+        if (name := configuration_name(alias)) not in self.configurations:
+            raise InputError(
+                f"The plan of {self.dataset} has no configuration {alias!r}. Choose from "
+                f"{', '.join(self.configurations)}. {self.reasons.get(name, '')}".strip()
+            )
+        return self.configurations[name]
 
     def preprocessing(self, configuration: Configuration) -> Preprocessing:
         return Preprocessing(self.channels, self.transpose, configuration.spacing_mm)

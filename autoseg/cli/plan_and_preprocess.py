@@ -1,0 +1,58 @@
+"""autoseg_plan_and_preprocess: check a data set, plan for it and fill the cache."""
+
+import argparse
+
+from autoseg.cli.common import Arguments, add_root, command
+
+
+@command
+def main(argv: Arguments) -> None:
+    parser = argparse.ArgumentParser(
+        prog="autoseg_plan_and_preprocess",
+        description="Check a data set, plan for it and cache it. Planning again keeps your edits "
+        "of plans.json and splits.json, and the options given before.",
+    )
+    parser.add_argument(
+        "-d", "--dataset", nargs="+", required=True, help="data sets, by number, name or folder"
+    )
+    parser.add_argument(
+        "-c",
+        "--configurations",
+        nargs="+",
+        metavar="NAME",
+        help="those to cache now: 3d (default), 2d, 3d_lowres; others are cached when trained",
+    )
+    parser.add_argument("--folds", type=int, metavar="K", help="the number of folds (default: 5)")
+    parser.add_argument(
+        "--memory",
+        "-gpu_memory_target",
+        type=float,
+        metavar="GB",
+        help="the memory of the card to plan for (default: 8)",
+    )
+    parser.add_argument(
+        "--preset", metavar="p20|mosmed|vestibule", help="a paper's window, patch and protocol"
+    )
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="plan afresh: discard edits, and change the folds even under trained models",
+    )
+    parser.add_argument(
+        "--verify_dataset_integrity", action="store_true", help="nnU-Net's flag; always on here"
+    )
+    add_root(parser)
+    args = parser.parse_args(argv)
+
+    from autoseg.experiment_planning.run import plan_and_preprocess
+
+    for dataset in args.dataset:
+        plan_and_preprocess(
+            dataset,
+            root=args.root,
+            folds=args.folds,
+            memory_gb=args.memory,
+            preset=args.preset,
+            configurations=args.configurations,
+            overwrite=args.overwrite,
+        )

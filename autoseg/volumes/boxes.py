@@ -1,0 +1,42 @@
+"""Parts of a 3D array: the box round what it holds, and slabs that fit a processor's cache."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+Box = tuple[slice, ...]
+SLAB_VOXELS = 2**19
+
+
+def runs(size: int, length: int) -> list[slice]:
+    return [slice(start, min(start + length, size)) for start in range(0, size, length)]
+
+
+def slabs(shape: Sequence[int], thinnest: int = 1, voxels: int = SLAB_VOXELS) -> list[slice]:
+    """Runs along the first axis of about `voxels` each."""
+    return runs(shape[0], max(thinnest, voxels // math.prod(shape[1:])))
+
+
+def shift(run: slice, by: int) -> slice:
+    return slice(run.start + by, run.stop + by)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def bounding_box(array: np.ndarray) -> Box | None:
+    """The smallest box on the last three axes that holds every nonzero value."""
+    box: list[slice] = []
+    for axis in range(array.ndim - 3, array.ndim):
+        array = np.moveaxis(array, axis, 0)
+        # Most scans fill their grid, which two faces are enough to show.
+        if array[0].any() and array[-1].any():
+            box.append(slice(0, len(array)))
+        elif (filled := np.flatnonzero(array.any(axis=tuple(range(1, array.ndim))))).size:
+            box.append(slice(int(filled[0]), int(filled[-1]) + 1))
+        else:
+            return None
+        array = np.moveaxis(array[box[-1]], 0, axis)
+    return tuple(box)

@@ -1,0 +1,145 @@
+"""Preprocessed cases on disk. A folder is keyed by the preprocessing, an entry by its raw files."""
+
+import os
+import platform
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from filelock import BaseFileLock, FileLock, Timeout
+
+from autoseg import ranks
+from autoseg.datasets.cases import Case
+from autoseg.datasets.dataset import Dataset
+from autoseg.datasets.labels import Labels
+from autoseg.errors import InputError, raise_faults
+from autoseg.experiment_planning.cache_file import CachedCase, CaseArrays, read_entry, write_entry
+from autoseg.experiment_planning.fingerprint import case_groups
+from autoseg.experiment_planning.label_stats import sample_locations
+from autoseg.experiment_planning.plan import Preprocessing
+from autoseg.experiment_planning.planned import Planned
+from autoseg.experiment_planning.preprocess import place, preprocess_labels, preprocessed_slabs
+from autoseg.experiment_planning.scans import Reader, Scan, stamp
+from autoseg.experiment_planning.workers import held, run_shared
+from autoseg.records import digest
+
+__all__ = ["CachedCase", "CaseArrays", "cache_cases", "remove_outdated"]
+
+CACHE_FORMAT = 1  # raised whenever the same preprocessing gives other arrays
+PREFIX = "cache_"
+SUBFOLDERS = ("", "unlabelled", "test")  # as `case_groups`; a name may recur among them
+CLAIM = ".used-by-"
+_claims: dict[Path, BaseFileLock] = {}
+
+
+def cache_folder(planned: Planned, preprocessing: Preprocessing) -> Path:
+    labels = planned.plan.labels
+    key = digest([CACHE_FORMAT, preprocessing, labels.values, labels.ignore])
+    return planned.folder / f"{PREFIX}{key}"
+
+
+def cache_cases(
+    planned: Planned,
+    preprocessing: Preprocessing,
+    cases: Sequence[Case],
+    reader: Reader | None = None,
+) -> list[CachedCase]:
+    """Make the entries that are missing or outdated. Every rank must call this.
+
+    `cases` are the data set's. One whose label was set to None is opened without it.
+    """
+    folder = cache_folder(planned, preprocessing)
+    paths = _entry_paths(planned.dataset, folder)
+    by_files = {(case.name, case.images): case for case in paths}
+    originals = [by_files[case.name, case.images] for case in cases]
+    read = (reader or Reader(len(preprocessing.channels))).read
+
+    def look_up(case: Case) -> CachedCase | None:
+        entry = read_entry(case.name, paths[case])
+        return entry if entry and entry.source == stamp(case) else None
+
+    def make(case: Case) -> CachedCase:
+        return _write(case.name, paths[case], read(case), preprocessing, planned.plan.labels)
+
+    _claim(folder)
+    with held(folder, wait=True):
+        entries = ranks.on_first(lambda: {case: look_up(case) for case in originals})
+        missing = [case for case, entry in entries.items() if entry is None]
+        made = dict(zip(missing, run_shared(make, missing, "Preprocessing"), strict=True))
+    raise_faults([str(result) for result in made.values() if isinstance(result, InputError)])
+    ready = {case: e for case, e in (entries | made).items() if isinstance(e, CachedCase)}
+    return [
+        replace(ready[original], labelled=case.label is not None)
+        for case, original in zip(cases, originals, strict=True)
+    ]
+
+
+def _entry_paths(dataset: Dataset, folder: Path) -> dict[Case, Path]:
+    return {
+        case: folder / subfolder / f"{name}.npz"
+        for subfolder, cases in zip(SUBFOLDERS, case_groups(dataset), strict=True)
+        for name, case in cases.items()
+    }
+
+
+def _write(
+    name: str, path: Path, scan: Scan, preprocessing: Preprocessing, labels: Labels
+) -> CachedCase:
+    placement = place(scan.image, preprocessing)
+    label, locations = None, {}
+    if scan.label:
+        label = preprocess_labels(scan.label.data[0], labels, placement)
+        locations = sample_locations(label, None if labels.ignore is None else labels.ignore_index)
+    image = preprocessed_slabs(scan.image, preprocessing, placement)
+    shape = (len(preprocessing.channels), *placement.shape)
+    try:
+        with np.errstate(over="raise"):
+            return write_entry(name, path, scan.stamp, shape, image, label, locations)
+    except FloatingPointError:
+        raise InputError(
+            f"{scan.image.name} has values beyond ±{np.finfo(np.float16).max:g} once normalised. "
+            'Give its channel another "scheme" in plans.json, such as "zscore".'
+        ) from None
+
+
+def _claim(folder: Path) -> None:
+    """Mark a cache as in use for as long as this process lives."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / _own_claim()
+    if not (folder in _claims and path.exists()):
+        _claims[folder] = FileLock(path, thread_local=False)
+        _claims[folder].acquire()
+
+
+def _own_claim() -> str:
+    return f"{CLAIM}{digest([platform.node(), os.getpid()])}"
+
+
+def _used_by_others(folder: Path) -> bool:
+    """Whether another process claims `folder`. The claims of those that have ended are removed."""
+    used = False
+    for path in folder.glob(f"{CLAIM}*"):
+        if path.name != _own_claim():
+            try:
+                FileLock(path).acquire(timeout=0).lock.release()
+                path.unlink(missing_ok=True)
+            except Timeout:
+                used = True
+    return used
+
+
+def remove_outdated(planned: Planned, wanted: Collection[Preprocessing]) -> None:
+    """Remove other caches, and the entries of cases that are gone, unless a command uses them."""
+    keep = {cache_folder(planned, preprocessing) for preprocessing in wanted}
+    for folder in planned.folder.glob(f"{PREFIX}{'[0-9a-f]' * 16}"):
+        if _used_by_others(folder):
+            continue
+        if folder in keep:
+            current = set(_entry_paths(planned.dataset, folder).values())
+            for path in set(folder.rglob("*.npz")) - current:
+                path.unlink()
+        else:
+            _claims.pop(folder, None)
+            shutil.rmtree(folder)

@@ -1,0 +1,134 @@
+"""Faults that show only in the voxels, or only in the data set as a whole."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from autoseg.datasets.cases import Case
+from autoseg.datasets.dataset import Dataset
+from autoseg.datasets.labels import Labels
+from autoseg.experiment_planning.channels import AIR_BELOW_HU, CT, channel_names
+from autoseg.experiment_planning.facts import CaseFacts
+from autoseg.experiment_planning.fingerprint import Fingerprint, shape_at
+from autoseg.experiment_planning.normalise import AIR_HU, lacks_hounsfield
+from autoseg.experiment_planning.preprocess import size_fault
+from autoseg.experiment_planning.splits import listed, shared_patients
+
+Pairs = Sequence[tuple[Case, CaseFacts]]
+
+
+def dataset_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
+    if not fingerprint.cases:
+        return []
+    pairs = list(fingerprint.paired(dataset))
+    names = channel_names(dataset.channel_names, fingerprint)
+    faults = [
+        *_channel_counts(pairs, len(names)),
+        *_constant_scans(pairs, dataset),
+        *_identical_scans(pairs),
+        *_test_patients(dataset),
+    ]
+    for index in (index for index, name in enumerate(names) if name == CT):
+        faults += _mixed_units([pair for pair in pairs if len(pair[1].ranges) > index], index)
+    if dataset.labels:
+        faults += undeclared_labels(pairs, dataset.labels, dataset.folder / "dataset.json")
+    all_read = len(fingerprint.cases) == len(dataset.train)
+    if all_read and not any(facts.voxels for facts in fingerprint.cases.values()):
+        folder = next(case.label.parent for case in dataset.train.values() if case.label)
+        faults.append(
+            f"Every label map in {folder} is all background, so there is nothing to learn. "
+            "Check how they were exported."
+        )
+    return faults
+
+
+def undeclared_labels(pairs: Pairs, labels: Labels, source: object) -> Iterator[str]:
+    for case, facts in pairs:
+        if undeclared := sorted(facts.voxels.keys() - labels.values):
+            yield (
+                f"{case.label} holds the label values {undeclared}, but {source} declares only "
+                f'{list(labels.values)}. Add them under "labels", or correct the label map.'
+            )
+
+
+def oversized(pairs: Pairs, transpose: Sequence[int], spacing: Sequence[float | None]) -> list[str]:
+    faults = (
+        size_fault(case.images[0], shape_at(facts, transpose, spacing), spacing)
+        for case, facts in pairs
+    )
+    return [fault for fault in faults if fault]
+
+
+def preset_faults(dataset: Dataset, fingerprint: Fingerprint, preset: str) -> Iterator[str]:
+    """A window in HU would make a nearly constant image of a scan that is windowed already."""
+    for index, name in enumerate(channel_names(dataset.channel_names, fingerprint)):
+        ranges = [facts.ranges[index] for facts in fingerprint.cases.values()]
+        low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+        if name == CT and lacks_hounsfield(low) and high <= 255:
+            yield (
+                f"The preset {preset} has a window in Hounsfield units, but the scans of "
+                f"{dataset.folder} range from {low:g} to {high:g}. Return them to HU, or plan "
+                "without the preset."
+            )
+
+
+def _channel_counts(pairs: Pairs, usual: int) -> Iterator[str]:
+    for case, facts in pairs:
+        if len(facts.ranges) != usual:
+            yield (
+                f"The case {case.name} has {len(facts.ranges)} channel(s) in {_files(case)}, with "
+                f"the shape {(*facts.shape[::-1], len(facts.ranges))}, but most have {usual}. "
+                "Give every case the same channels."
+            )
+
+
+def _constant_scans(pairs: Pairs, dataset: Dataset) -> Iterator[str]:
+    for case, facts in pairs:
+        if all(low == high for low, high in facts.ranges) and dataset.test.get(case.name) != case:
+            values = " and ".join(f"{low:g}" for low, _ in facts.ranges)
+            yield (
+                f"Every voxel of {_files(case)} has the value {values}, so it shows nothing. "
+                "Export the scan again, or remove the case."
+            )
+
+
+def _identical_scans(pairs: Pairs) -> Iterator[str]:
+    copies = defaultdict(list)
+    for case, facts in pairs:
+        copies[facts.digest].append(case)
+    for cases in copies.values():
+        # A test scan without labels is never scored, so it may serve as an unlabelled one too.
+        harmless = not any(case.label for case in cases) and len({c.name for c in cases}) == 1
+        if len(cases) > 1 and not harmless:
+            yield (
+                f"{' and '.join(str(case.images[0]) for case in cases)} hold the same image, so a "
+                "model could be scored on a scan that it has seen. Keep one of them."
+            )
+
+
+def _test_patients(dataset: Dataset) -> Iterator[str]:
+    scored = [name for name, case in dataset.test.items() if case.label]
+    declared = [name for name in scored if name in dataset.patients and name not in dataset.train]
+    if shared := shared_patients(dataset, dataset.train, declared):
+        yield (
+            f'{dataset.folder / "dataset.json"}: by "patients", the training and the test cases '
+            f"share a patient: {listed(shared)}. Keep all of a patient's scans on one side."
+        )
+
+
+def _mixed_units(pairs: Pairs, channel: int) -> Iterator[str]:
+    def described(group: Pairs, most: int) -> str:
+        ranges = ((case.name, *facts.ranges[channel]) for case, facts in group)
+        return listed((f"{n} ({max(low, AIR_HU):g} to {high:g})" for n, low, high in ranges), most)
+
+    hounsfield = [pair for pair in pairs if pair[1].ranges[channel][0] < AIR_BELOW_HU]
+    others = [pair for pair in pairs if lacks_hounsfield(pair[1].ranges[channel][0])]
+    if hounsfield and others:
+        yield (
+            f"The CT scans mix units. Not in Hounsfield units: {described(others, 100)}. "
+            f"In Hounsfield units: {described(hounsfield, 10)}. Export the first group again in "
+            "HU, before any windowing, or remove it."
+        )
+
+
+def _files(case: Case) -> str:
+    return " and ".join(map(str, case.images))

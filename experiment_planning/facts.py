@@ -1,0 +1,114 @@
+"""What the planner needs to know of one case, whatever its file format and orientation."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import cc3d
+import numpy as np
+import xxhash
+
+from autoseg.errors import InputError
+from autoseg.experiment_planning.label_stats import extents, values_in
+from autoseg.experiment_planning.preprocess import crop_box, tidy_mm
+from autoseg.experiment_planning.scans import Scan
+from autoseg.limits import MAX_CLASSES
+from autoseg.records import Record
+from autoseg.volumes.boxes import Box, bounding_box, box_shape, slabs
+from autoseg.volumes.orientation import Orientation
+
+Triple = tuple[float, float, float]
+SAMPLED_VOXELS = 100_000
+# A case's foreground intensities are kept as one value for each of these shares of its voxels.
+# The shares narrow towards both ends, where the window's percentiles lie.
+_EDGES = (1 - np.cos(np.linspace(0, np.pi, 65))) / 2
+SHARES, _LEVELS = np.diff(_EDGES), (_EDGES[1:] + _EDGES[:-1]) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseFacts(Record):
+    """Axes are superior, anterior, right. The dicts are by foreground label value."""
+
+    stamp: str
+    digest: str
+    label_digest: str = ""
+    shape: tuple[int, int, int]  # cropped
+    cropped_share: float  # of the stored voxels, the share that the crop keeps
+    spacing_mm: Triple
+    ranges: tuple[tuple[float, float], ...]  # a channel
+    intensities: tuple[tuple[float, ...], ...] = ()  # a channel, of the foreground; see SHARES
+    voxels: dict[int, int] = field(default_factory=dict)
+    components: dict[int, int] = field(default_factory=dict)
+    extent_mm: dict[int, Triple] = field(default_factory=dict)
+    centre_mm: dict[int, Triple] = field(default_factory=dict)  # from the middle of the crop
+
+    def ml(self, value: int) -> float:
+        return self.voxels[value] * math.prod(self.spacing_mm) / 1000
+
+
+def measure(scan: Scan, ignore: int | None) -> CaseFacts:
+    orientation = Orientation.of(scan.image.affine)
+    image = orientation.apply(scan.image.data)
+    crop = crop_box(image)
+    facts = CaseFacts(
+        stamp=scan.stamp,
+        digest=_content_digest(image, np.float32, ()),
+        shape=box_shape(crop),
+        cropped_share=math.prod(box_shape(crop)) / image[0].size,
+        spacing_mm=tuple(tidy_mm(mm) for mm in orientation.permute(scan.image.spacing_mm)),
+        ranges=tuple((float(c.min()), float(c.max())) for c in scan.image.data),
+    )
+    if scan.label is None:
+        return facts
+    label = orientation.apply(scan.label.data[0])
+    if (box := bounding_box(label)) is None:
+        return replace(facts, label_digest="background")
+    label = label[box]
+    values = values_in(label)
+    if len(values) > MAX_CLASSES + (ignore is not None):
+        raise InputError(
+            f"{scan.label.name} holds {len(values)} different values, from {values[0]} to "
+            f"{values[-1]}, over the limit of {MAX_CLASSES} classes. Check that it is a label map."
+        )
+    found = {value: extent for value, extent in extents(label, values).items() if value != ignore}
+    foreground = sum(extent.voxels for extent in found.values())
+    spacing = np.array(facts.spacing_mm)
+    corner = [b.start - (c.start + c.stop - 1) / 2 for b, c in zip(box, crop, strict=True)]
+    return replace(
+        facts,
+        label_digest=_content_digest(label[None], np.int32, box),
+        intensities=_intensities(image[:, *box], label, ignore, foreground) if found else (),
+        voxels={value: extent.voxels for value, extent in found.items()},
+        components={v: _count_components(label[e.box] == v) for v, e in found.items()},
+        extent_mm={v: _rounded(spacing * box_shape(e.box)) for v, e in found.items()},
+        centre_mm={v: _rounded(spacing * (e.centre + corner)) for v, e in found.items()},
+    )
+
+
+def _content_digest(channels: np.ndarray, dtype: type, box: Box) -> str:
+    hasher = xxhash.xxh3_128(repr((channels.shape, box)).encode())
+    for channel in channels:
+        for rows in slabs(channel.shape):
+            hasher.update(np.ascontiguousarray(channel[rows], dtype).data)
+    return hasher.hexdigest()
+
+
+def _count_components(mask: np.ndarray) -> int:
+    return cc3d.connected_components(mask, connectivity=26, return_N=True)[1]
+
+
+def _rounded(millimetres: np.ndarray) -> Triple:
+    return tuple(millimetres.round(3).tolist())
+
+
+def _intensities(
+    image: np.ndarray, label: np.ndarray, ignore: int | None, foreground: int
+) -> tuple[tuple[float, ...], ...]:
+    step = 1 + foreground // SAMPLED_VOXELS
+    parts = []
+    for rows in slabs(label.shape):
+        inside = label[rows] != 0
+        if ignore is not None:
+            inside &= label[rows] != ignore
+        parts.append([channel[rows][inside][::step].astype(np.float32) for channel in image])
+    samples = np.sort(np.concatenate(parts, axis=1))
+    return tuple(map(tuple, samples[:, (_LEVELS * samples.shape[1]).astype(int)].tolist()))

@@ -1,0 +1,104 @@
+"""The facts of every case of a data set. Only files that have changed are read again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic_core import to_json
+
+from autoseg.datasets.cases import Case
+from autoseg.datasets.dataset import Dataset
+from autoseg.errors import InputError
+from autoseg.experiment_planning.facts import CaseFacts, measure
+from autoseg.experiment_planning.preprocess import spacing_after
+from autoseg.experiment_planning.scans import Reader, stamp
+from autoseg.files import write_text
+from autoseg.records import Record, read_record
+from autoseg.volumes.resample import resampled_shape
+
+FINGERPRINT = "fingerprint.json"
+Runner = Callable[[Callable[[Case], CaseFacts], Sequence[Case], str], list[CaseFacts | InputError]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fingerprint(Record):
+    format_version: Literal[1] = 1
+    declared: tuple[int | None, int | None] = (None, None)  # channels and ignore label, as read
+    cases: dict[str, CaseFacts] = field(default_factory=dict)
+    unlabelled: dict[str, CaseFacts] = field(default_factory=dict)
+    test: dict[str, CaseFacts] = field(default_factory=dict)
+
+    def groups(self) -> tuple[dict[str, CaseFacts], ...]:
+        """In the order of `case_groups`."""
+        return self.cases, self.unlabelled, self.test
+
+    def paired(self, dataset: Dataset) -> Iterator[tuple[Case, CaseFacts]]:
+        for cases, group in zip(case_groups(dataset), self.groups(), strict=True):
+            yield from ((cases[name], facts) for name, facts in group.items())
+
+    def median_shape(
+        self, transpose: Sequence[int], spacing_mm: Sequence[float | None]
+    ) -> tuple[float, ...]:
+        """Of the labelled cases, along the transposed axes."""
+        shapes = [shape_at(facts, transpose, spacing_mm) for facts in self.cases.values()]
+        return tuple(np.median(shapes, axis=0).tolist())
+
+
+def shape_at(
+    facts: CaseFacts, transpose: Sequence[int], spacing_mm: Sequence[float | None]
+) -> tuple[int, ...]:
+    """The shape of a case once it is preprocessed."""
+    before = [facts.spacing_mm[axis] for axis in transpose]
+    shape = [facts.shape[axis] for axis in transpose]
+    return resampled_shape(shape, before, spacing_after(before, spacing_mm))
+
+
+def case_groups(dataset: Dataset) -> tuple[dict[str, Case], ...]:
+    return dataset.train, dataset.unlabelled, dataset.test
+
+
+def declared_channels(dataset: Dataset) -> int | None:
+    return len(dataset.channel_names) if dataset.channel_names else None
+
+
+def read_fingerprint(folder: Path) -> Fingerprint:
+    """The stored one. It only saves time, so one that is missing or unusable counts as empty."""
+    try:
+        return read_record(Fingerprint, folder / FINGERPRINT)
+    except (FileNotFoundError, InputError):
+        return Fingerprint()
+
+
+def write_fingerprint(folder: Path, fingerprint: Fingerprint) -> None:
+    write_text(folder / FINGERPRINT, to_json(fingerprint).decode() + "\n")
+
+
+def survey(
+    dataset: Dataset, earlier: Fingerprint, reader: Reader, run: Runner, faults: list[str]
+) -> Fingerprint:
+    """Measure the cases that `earlier` does not know. One that cannot be read goes to `faults`."""
+    ignore = dataset.labels.ignore if dataset.labels else None
+    declared = (declared_channels(dataset), ignore)
+    known = earlier if earlier.declared == declared else Fingerprint()
+    found: dict[Case, CaseFacts] = {}
+    for cases, group in zip(case_groups(dataset), known.groups(), strict=True):
+        for name, case in cases.items():
+            if name in group and group[name].stamp == stamp(case):
+                found[case] = group[name]
+
+    missing = [
+        case for cases in case_groups(dataset) for case in cases.values() if case not in found
+    ]
+    results = run(lambda case: measure(reader.read(case), ignore), missing, "Reading")
+    for case, result in zip(missing, results, strict=True):
+        if isinstance(result, InputError):
+            faults.append(str(result))
+        else:
+            found[case] = result
+    train, unlabelled, test = (
+        {name: found[case] for name, case in cases.items() if case in found}
+        for cases in case_groups(dataset)
+    )
+    return Fingerprint(declared=declared, cases=train, unlabelled=unlabelled, test=test)

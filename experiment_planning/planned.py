@@ -1,0 +1,130 @@
+"""A planned data set, as training needs it: checked, and with any edits in effect."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autoseg.datasets.cases import Case
+from autoseg.datasets.dataset import Dataset, load_dataset
+from autoseg.datasets.workspace import Workspace
+from autoseg.errors import InputError, raise_faults
+from autoseg.experiment_planning.channels import channel_names
+from autoseg.experiment_planning.checks import dataset_faults, oversized, undeclared_labels
+from autoseg.experiment_planning.facts import CaseFacts
+from autoseg.experiment_planning.fingerprint import (
+    Fingerprint,
+    case_groups,
+    declared_channels,
+    read_fingerprint,
+    survey,
+    write_fingerprint,
+)
+from autoseg.experiment_planning.plan import Configuration, Plan
+from autoseg.experiment_planning.plan_file import OPTIONS, PLANS, baseline, read_plan, settle
+from autoseg.experiment_planning.scans import Reader
+from autoseg.experiment_planning.sizing import Sizer
+from autoseg.experiment_planning.splits import (
+    SPLITS,
+    Split,
+    Splits,
+    listed,
+    read_splits,
+    split_faults,
+)
+from autoseg.experiment_planning.workers import run_here
+from autoseg.files import locked
+from autoseg.progress import log
+
+
+@dataclass(frozen=True)
+class Planned:
+    workspace: Workspace
+    dataset: Dataset
+    fingerprint: Fingerprint
+    plan: Plan
+    splits: Splits
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.preprocessed(self.dataset.name)
+
+    def facts(self, case: Case) -> CaseFacts:
+        """Of a case of any kind: its files tell it from another of the same name."""
+        groups = zip(case_groups(self.dataset), self.fingerprint.groups(), strict=True)
+        return next(
+            facts[case.name]
+            for cases, facts in groups
+            if case.name in cases and cases[case.name].images == case.images
+        )
+
+    def median_shape(self, spacing_mm: Sequence[float | None]) -> tuple[int, ...]:
+        """Of the labelled cases, resampled and transposed."""
+        return tuple(map(round, self.fingerprint.median_shape(self.plan.transpose, spacing_mm)))
+
+    def sized(self, configuration: str, *, residual: bool = False) -> Configuration:
+        """The patch, batch and levels that nnU-Net's rules give at a configuration's spacing."""
+        plan, planned = self.plan, self.plan.configuration(configuration)
+        sizer = Sizer.of(self.fingerprint, plan.transpose, plan.labels, plan.memory_gb)
+        sized = sizer.size(planned.spacing_mm, residual=residual)
+        return replace(sized, batch_dice=planned.batch_dice, previous_stage=planned.previous_stage)
+
+    def unlabelled_for(self, split: Split) -> list[Case]:
+        """The unlabelled scans that may train with `split`: none of a patient who is scored."""
+        patients = self.dataset.patients
+        tested = (name for name, case in self.dataset.test.items() if case.label)
+        scored = {patients.get(name, name) for name in (*split.val, *split.test, *tested)}
+        return [
+            c for name, c in self.dataset.unlabelled.items() if patients.get(name) not in scored
+        ]
+
+
+def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> Planned:
+    """Each rank may call this by itself. Raw files that have changed are measured again."""
+    workspace = Workspace.at(root)
+    raw = workspace.find(dataset)
+    folder = workspace.preprocessed(raw.name)
+    if not ((folder / PLANS).exists() and (folder / SPLITS).exists()):
+        raise InputError(
+            f"{raw.name} has not been planned: {folder} lacks {PLANS} or {SPLITS}. "
+            f"Run autoseg_plan_and_preprocess -d {dataset} first."
+        )
+    plan = settle(read_plan(folder / PLANS), folder / PLANS)
+    splits = read_splits(folder / SPLITS)
+    faults: list[str] = []
+    data = load_dataset(raw, faults)
+    faults += split_faults(splits, data, folder / SPLITS, complete=not faults)
+    stored = read_fingerprint(folder)
+    fingerprint = survey(data, stored, Reader(declared_channels(data)), run_here, faults)
+    if fingerprint != stored:
+        with locked(folder, wait=True):
+            write_fingerprint(folder, fingerprint)
+    raise_faults(faults + dataset_faults(data, fingerprint))
+    raise_faults(list(plan_faults(plan, data, fingerprint, folder / PLANS)))
+    if unused := data.train.keys() - {n for s in splits for n in (*s.train, *s.val, *s.test)}:
+        log.warning(f"No fold in {folder / SPLITS} has {listed(unused)}. Plan again to use them.")
+    return Planned(workspace, data, fingerprint, replace(plan, folds=len(splits)), splits)
+
+
+def plan_faults(
+    plan: Plan, dataset: Dataset, fingerprint: Fingerprint, path: Path
+) -> Iterator[str]:
+    """Where a plan does not suit the data, because either has been edited."""
+    again = f"Run autoseg_plan_and_preprocess -d {dataset.name}"
+    planned = baseline(plan)
+    for key in OPTIONS:
+        if (value := getattr(plan, key)) != getattr(planned, key):
+            yield f'{path}: "{key}" was set to {value}, which other values follow from. {again}.'
+    again += f", with --overwrite if that part of {path.name} was edited."
+    names = channel_names(dataset.channel_names, fingerprint)
+    if len(plan.channels) != len(names) or tuple(c.name for c in planned.channels) != names:
+        yield (
+            f'{path}: "channels" has {[channel.name for channel in plan.channels]}, but the data '
+            f"set has {list(names)}. {again}"
+        )
+    pairs = list(fingerprint.paired(dataset))
+    if dataset.labels not in (None, planned.labels):
+        yield f'The "labels" in {dataset.folder / "dataset.json"} are not those of {path}. {again}'
+    else:
+        yield from undeclared_labels(pairs, plan.labels, path)
+    for spacing in {configuration.spacing_mm for configuration in plan.configurations.values()}:
+        yield from oversized(pairs, plan.transpose, spacing)

@@ -1,0 +1,217 @@
+"""One scan on its way to the network: orient, crop, normalise, resample. And the way back."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoseg.datasets.labels import Labels
+from autoseg.errors import InputError
+from autoseg.experiment_planning.normalise import (
+    AIR_HU,
+    Ramp,
+    body_mask,
+    fit_masked,
+    fit_ramp,
+    lacks_hounsfield,
+)
+from autoseg.experiment_planning.plan import Preprocessing, dimensions
+from autoseg.limits import MAX_VOXELS
+from autoseg.volumes.boxes import SLAB_VOXELS, Box, bounding_box, box_shape, slabs
+from autoseg.volumes.orientation import IDENTITY, Orientation
+from autoseg.volumes.resample import (
+    Array,
+    axis_orders,
+    band,
+    mix,
+    namespace,
+    resample,
+    resample_labels,
+    resampled_shape,
+)
+from autoseg.volumes.volume import Volume
+
+ToDevice = Callable[[np.ndarray], Array]  # is given contiguous float32 arrays
+DEVICE_SLAB_VOXELS = 2**24
+SPLINE_SLAB = 16  # slices; thinner slabs would mostly redo their neighbours' work
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the network's grid lies in a scan. Sizes are along the network's axes."""
+
+    orientation: Orientation  # stored axes -> the network's
+    oriented_shape: tuple[int, ...]
+    crop: Box
+    spacing_before: tuple[float, ...]
+    spacing_after: tuple[float, ...]
+
+    @property
+    def cropped_shape(self) -> tuple[int, ...]:
+        return box_shape(self.crop)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return resampled_shape(self.cropped_shape, self.spacing_before, self.spacing_after)
+
+    def orders(self, order: int) -> tuple[int, ...]:
+        return axis_orders(self.spacing_before, self.spacing_after, order)
+
+    def cut(self, array: np.ndarray) -> np.ndarray:
+        """A view of (..., Z, Y, X) on the cropped grid."""
+        return self.orientation.apply(array)[(..., *self.crop)]
+
+    def restore(self, array: np.ndarray) -> np.ndarray:
+        """From the cropped grid to the stored one, with zeros where the scan was cropped."""
+        if self.cropped_shape != self.oriented_shape:
+            padded = np.zeros((*array.shape[:-3], *self.oriented_shape), array.dtype)
+            padded[(..., *self.crop)] = array
+            array = padded
+        return np.ascontiguousarray(self.orientation.undo(array))
+
+
+def tidy_mm(size: float) -> float:
+    """Round off the noise of a float32 affine, which would break ties between equal spacings."""
+    return round(float(size), 6) if size >= 1 else float(f"{size:.6g}")
+
+
+def crop_box(image: np.ndarray) -> Box:
+    """The box round the voxels that are nonzero in any channel; all of a blank scan."""
+    return bounding_box(image) or tuple(slice(0, size) for size in image.shape[-3:])
+
+
+def spacing_after(before: Sequence[float], target: Sequence[float | None]) -> tuple[float, ...]:
+    return tuple(new or old for old, new in zip(before, target, strict=True))
+
+
+def size_fault(source: object, shape: Sequence[int], spacing: Sequence[float | None]) -> str | None:
+    """What is wrong, if anything, with resampling a scan to `shape`."""
+    if math.prod(shape) <= MAX_VOXELS:
+        return None
+    return (
+        f"{source} would have {dimensions(shape)} voxels at a spacing of "
+        f"{dimensions(spacing)} mm, over the limit of {MAX_VOXELS:,} voxels. "
+        "Check that the voxel size in its header is right and in mm, or crop the scan."
+    )
+
+
+def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
+    """Work out the geometry, and refuse a scan that does not suit `preprocessing`."""
+    _check_channels(volume, preprocessing)
+    turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
+    orientation = turn.then(preprocessing.transpose)
+    image = orientation.apply(volume.data)
+    # nnU-Net does not round, and the last digit can decide a resampled size.
+    rounded = float if preprocessing.imported else tidy_mm
+    before = tuple(rounded(mm) for mm in orientation.permute(volume.spacing_mm))
+    after = spacing_after(before, preprocessing.spacing_mm)
+    placement = Placement(orientation, image.shape[1:], crop_box(image), before, after)
+    if fault := size_fault(volume.name, placement.shape, after):
+        raise InputError(fault)
+    return placement
+
+
+def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
+    source, channels = volume.name, preprocessing.channels
+    if len(volume.data) != len(channels):
+        raise InputError(
+            f"{source} has {len(volume.data)} channels, but the model takes {len(channels)}: "
+            f"{', '.join(channel.name for channel in channels)}. Give it those, in that order."
+        )
+    for scan, channel in zip(volume.data, channels, strict=True):
+        # One slice nearly always settles it.
+        if channel.hounsfield and all(lacks_hounsfield(part.min()) for part in (scan[0], scan)):
+            raise InputError(
+                f"{source}: channel {channel.name} ranges from {scan.min():g} to {scan.max():g}, "
+                f"but the model was trained on Hounsfield units, in which air is about {AIR_HU:g}. "
+                "Give it the scan in HU, before any windowing."
+            )
+
+
+def preprocess(
+    volume: Volume, preprocessing: Preprocessing, to_device: ToDevice | None = None
+) -> tuple[Array, Placement]:
+    """The float32 (C, D, H, W) network input: numpy, or a tensor wherever `to_device` puts it."""
+    placement = place(volume, preprocessing)
+    probe = np.zeros(1, np.float32)
+    like = to_device(probe) if to_device else probe
+    image = namespace(like).empty(
+        (len(volume.data), *placement.shape), dtype=like.dtype, device=like.device
+    )
+    slices, done = image.reshape(-1, *placement.shape[1:]), 0
+    for slab in preprocessed_slabs(volume, preprocessing, placement, to_device):
+        slices[done : done + len(slab)] = slab
+        done += len(slab)
+    return image, placement
+
+
+def preprocessed_slabs(
+    volume: Volume,
+    preprocessing: Preprocessing,
+    placement: Placement,
+    to_device: ToDevice | None = None,
+) -> Iterator[Array]:
+    """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
+    image, channels = placement.cut(volume.data), preprocessing.channels
+    masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
+    body = body_mask(image) if any(masked) else None
+    for scan, channel, inside in zip(image, channels, masked, strict=True):
+        if inside and body is not None:
+            scan, ramp = fit_masked(scan, body)
+        else:
+            ramp = fit_ramp(channel, scan, preprocessing.imported)
+        yield from _channel_slabs(scan, ramp, placement, to_device or np.asarray)
+
+
+def _channel_slabs(
+    scan: np.ndarray, ramp: Ramp, placement: Placement, to_device: ToDevice
+) -> Iterator[Array]:
+    def normalised(values: np.ndarray) -> Array:
+        return ramp.apply_(to_device(values.astype(np.float32, order="C")))
+
+    shape, orders = placement.shape, placement.orders(3)
+    if shape == scan.shape:
+        yield from (normalised(scan[rows]) for rows in slabs(shape))
+        return
+    low, high = (normalised(limit) for limit in _limits(scan, shape, orders))
+    xp = namespace(low)
+    voxels = SLAB_VOXELS if str(low.device) == "cpu" else DEVICE_SLAB_VOXELS
+    thinnest = SPLINE_SLAB if orders[0] and shape[0] != len(scan) else 1
+    for rows in slabs(shape, thinnest, voxels):
+        sources, weights = band(len(scan), shape[0], orders[0], rows.start, rows.stop)
+        slab = normalised(scan[sources])
+        if shape[0] != len(scan):
+            slab = mix(weights, slab.reshape(len(slab), -1)).reshape(-1, *scan.shape[1:])
+        slab = resample(slab, shape[1:], orders[1:])
+        yield xp.clip(slab, low[rows], high[rows], out=slab)
+
+
+def _limits(scan: np.ndarray, shape: Sequence[int], orders: Sequence[int]) -> list[np.ndarray]:
+    """The range that the spline may not leave: the scan's, or that of each thick slice.
+
+    Each limit broadcasts to `shape`, and has its full length along the first axis.
+    """
+    smooth = tuple(axis for axis, order in enumerate(orders) if order)
+    sizes = [shape[0], *(1 if orders[axis] else shape[axis] for axis in (1, 2))]
+    limits = (scan.min(smooth, keepdims=True), scan.max(smooth, keepdims=True))
+    return [resample(limit.astype(np.float32), sizes, (0, 0, 0)) for limit in limits]
+
+
+def preprocess_labels(values: np.ndarray, labels: Labels, placement: Placement) -> np.ndarray:
+    """From (Z, Y, X) label values on the stored grid to (D, H, W) indices on the network's."""
+    known = labels.values if labels.ignore is None else (*labels.values, labels.ignore)
+    indices = to_indices(placement.cut(values), known)
+    return np.ascontiguousarray(resample_labels(indices, placement.shape, placement.orders(1)))
+
+
+def to_indices(values: np.ndarray, known: Sequence[int]) -> np.ndarray:
+    """The position in `known` of each value, all of which must be there."""
+    dtype = np.min_scalar_type(len(known) - 1)
+    if list(known) == list(range(len(known))):
+        return values.astype(dtype, copy=False)
+    order = np.argsort(known).astype(dtype)
+    rising, indices = np.sort(known), np.empty(values.shape, dtype)
+    for rows in slabs(values.shape):
+        indices[rows] = order[rising.searchsorted(values[rows])]
+    return indices

@@ -1,0 +1,81 @@
+"""Reading a case, once where memory allows, and telling when its files have changed."""
+
+import glob
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from autoseg.datasets.cases import Case
+from autoseg.errors import InputError, raise_faults
+from autoseg.records import digest
+from autoseg.volumes.folders import visible
+from autoseg.volumes.io import (
+    ONE_FILE_ENDINGS,
+    read_channels,
+    read_labels,
+    read_volume,
+    split_ending,
+)
+from autoseg.volumes.volume import Volume
+
+KEPT_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Scan:
+    stamp: str  # taken before reading, so that a file which changed meanwhile is read again
+    image: Volume
+    label: Volume | None
+
+
+def stamp(case: Case) -> str:
+    """Changes whenever a file of the case does, even if its modification time is put back."""
+    paths = [*case.images, *([case.label] if case.label else [])]
+    states = [file.stat() for path in paths for file in _files_of(path)]
+    return digest([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states])
+
+
+def _files_of(path: Path) -> list[Path]:
+    if path.is_dir():
+        return visible(path)
+    stem, ending = split_ending(path)
+    # Such a header keeps its voxels in a file beside it.
+    return (
+        sorted(path.parent.glob(f"{glob.escape(stem)}.*")) if ending in ONE_FILE_ENDINGS else [path]
+    )
+
+
+class Reader:
+    """Keeps up to `room` bytes of what it has read, for the cache that follows the fingerprint."""
+
+    def __init__(self, channels: int | None, room: int = 0) -> None:
+        self.channels, self.room = channels, room
+        self.kept: dict[Case, Scan] = {}
+        self.lock = threading.Lock()
+
+    def read(self, case: Case) -> Scan:
+        if case in self.kept:
+            return self.kept[case]
+        scan = self._read_files(case)
+        size = scan.image.data.nbytes + (scan.label.data.nbytes if scan.label else 0)
+        with self.lock:
+            if size <= self.room:
+                self.room -= size
+                self.kept[case] = scan
+        return scan
+
+    def _read_files(self, case: Case) -> Scan:
+        before = stamp(case)
+        try:
+            if self.channels is None and len(case.images) == 1:
+                image = read_volume(case.images[0])
+            else:
+                image = read_channels(case.images, self.channels or len(case.images))
+        except InputError as image_fault:
+            try:
+                if case.label:
+                    read_labels(case.label)
+            except InputError as label_fault:
+                raise_faults([str(image_fault), str(label_fault)])
+            raise
+        return Scan(before, image, read_labels(case.label, image) if case.label else None)
