@@ -10,6 +10,7 @@ import torch
 from autoseg.errors import InputError
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+FLOPS = {"cpu": 1.3e11, "mps": 2e12, "cuda": 2e13}  # in 16 bits; of one core for the CPU
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Hardware:
             return psutil.virtual_memory().available
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + unused
+
+    def nominal_flops(self) -> float:
+        """Roughly what convolutions reach in training. Not timed, so that choices are repeatable."""
+        each = FLOPS[self.device.type] * (1 if self.dtype != torch.float32 else 0.5)
+        return each * (min(torch.get_num_threads(), 16) if self.device.type == "cpu" else 1)
 
     def synchronize(self) -> None:
         if self.device.type in ("cuda", "mps"):

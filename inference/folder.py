@@ -26,13 +26,17 @@ from autoseg.records import write_json
 __all__ = ["Model", "load_model", "load_models", "read_card", "save_model"]
 
 
+def save_weights(path: Path, network: Network) -> None:
+    # Cloned, because safetensors refuses tensors that share their memory.
+    state = {name: value.cpu().contiguous().clone() for name, value in network.state_dict().items()}
+    with atomic(path, durable=True) as partial:
+        partial.write_bytes(safetensors.torch.save(state))
+
+
 def save_model(folder: Path, card: ModelCard, network: Network) -> None:
     """The card is written last, so a folder that has one is complete."""
-    state = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
     (folder / CARD).unlink(missing_ok=True)
-    with atomic(folder / WEIGHTS, durable=True) as partial:
-        # Cloned, because safetensors refuses tensors that share their memory.
-        partial.write_bytes(safetensors.torch.save({k: v.clone() for k, v in state.items()}))
+    save_weights(folder / WEIGHTS, network)
     write_json(folder / CARD, card)
 
 

@@ -10,6 +10,7 @@ from autoseg.records import read_record
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"
+TEACHER = "teacher.safetensors"
 PREVIOUS_STAGE = "previous_stage"
 
 Folds = Sequence[str | int] | None  # numbers or "all"; None for every finished one
@@ -20,7 +21,7 @@ def read_card(folder: str | Path) -> ModelCard:
 
 
 def inside(path: Path, root: Path) -> Path:
-    """`path`, once it is known to be an ordinary file or folder that no link takes out of `root`."""
+    """`path`, if it is an ordinary file or folder that no link takes out of `root`."""
     if not (path.is_file() or path.is_dir()):
         raise InputError(
             f"{path} is missing or is not an ordinary file. Get the whole model folder."
@@ -43,7 +44,7 @@ def finished_folds(run: Path, marker: str = CARD) -> list[Path]:
 
 
 def choose_folds(folder: Path, folds: Folds, marker: str) -> list[Path]:
-    """The folds to predict with: `folder` if it is one, else those named, else the finished ones."""
+    """`folder` if it is one fold, else those named, else the finished ones."""
     if not folder.is_dir():
         raise InputError(f"The model {folder} is not a folder. Name a run's folder or a fold's.")
     if (folder / marker).exists():

@@ -74,6 +74,9 @@ class Trainer(Generic[S]):
         """The factor on the learning rate."""
         return 1.0
 
+    def foreground_share(self) -> float:
+        return self.settings.foreground
+
     def augmentation(self) -> Augmentation:
         return Augmentation()
 

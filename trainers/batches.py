@@ -4,7 +4,7 @@ import itertools
 import random
 import signal
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,7 +92,9 @@ class Batches(Dataset[Any]):
             image = torch.cat([image, coarse_channels(labels[-1], self.coarse_classes, rng)])
         return image, labels
 
-    def stream(self, first: int, device: torch.device, workers: int) -> Iterator[Batch]:
+    def stream(
+        self, first: int, device: torch.device, workers: int
+    ) -> Generator[Batch, None, None]:
         """The batches from step `first` on."""
         if not workers:
             return (self.assemble(self[step], device) for step in itertools.count(first))

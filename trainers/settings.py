@@ -44,11 +44,11 @@ def read_settings(kind: type[S], given: Mapping[str, Any], trainer: str) -> S:
         raise InputError(
             f"{trainer} has no setting {', '.join(unknown)}. Choose from: {', '.join(keys)}."
         )
-    return parse(kind, {key: _typed(value) for key, value in given.items()}, "--set")
+    return parse(kind, {key: typed(value) for key, value in given.items()}, "--set")
 
 
-def _typed(value: Any) -> Any:
-    """Lists may be typed without brackets, as in patch=32,64,64; pydantic reads the rest."""
+def typed(value: Any) -> Any:
+    """Text as JSON if it is that. A list needs no brackets, as in patch=32,64,64."""
     if not isinstance(value, str):
         return value
     try:

@@ -1,0 +1,90 @@
+"""From a fold's cases to its batches: the cache, the samplers and where they run."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autoseg import ranks
+from autoseg.errors import InputError
+from autoseg.experiment_planning.cache import cache_cases
+from autoseg.inference.card import ModelCard
+from autoseg.progress import log
+from autoseg.trainers.augmentation import Augmentation
+from autoseg.trainers.base import Trainer
+from autoseg.trainers.batches import Batch, Batches
+from autoseg.trainers.cascade import predict_coarse
+from autoseg.trainers.roles import Known, Roles, cases
+from autoseg.trainers.sampling import Sampler
+
+RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for the network
+HELD_OUT_CASES = 8  # cached for the curve of the validation loss
+
+
+@dataclass(frozen=True)
+class Feed:
+    batches: Batches
+    workers: int
+    held_out: Batch | None
+
+
+def make_feed(
+    trainer: Trainer[Any], card: ModelCard, roles: Roles, folder: Path, seed: int
+) -> Feed:
+    hardware, world = trainer.task.hardware, ranks.world_size()
+
+    def sampler(known: list[Known]) -> Sampler:
+        return Sampler(
+            cache_cases(trainer.task.planned, card.preprocessing, cases(known)),
+            card.patch,
+            card.preprocessing.spacing_mm,
+            foreground=trainer.foreground_share(),
+            mirror_axes=card.mirror_axes,
+            augmentation=trainer.augmentation(),
+            coarse=predict_coarse(folder, card, cases(known), hardware) if card.cascade else (),
+        )
+
+    samplers = [sampler(roles.labelled)]
+    if trainer.teacher_decay() is not None:
+        if not roles.unlabelled:
+            log.info("No unlabelled scans: the teacher sees the training images without labels.")
+        source = sampler(roles.unlabelled) if roles.unlabelled else samplers[0]
+        samplers.append(replace(source, labelled=False, resident={}))
+    size = trainer.configuration.batch
+    if trainer.settings.batch and size % world:
+        raise InputError(f"--set batch={size} cannot be split over {world} ranks. Use a multiple.")
+    batches = Batches(
+        tuple(samplers),
+        world * math.ceil(size / world),
+        seed,
+        trainer.host_transform(),
+        len(card.labels.values) - 1 if card.cascade else 0,
+    )
+    held_out = None
+    if roles.validation:
+        plain = replace(sampler(roles.validation[:HELD_OUT_CASES]), augmentation=Augmentation())
+        fixed = replace(batches, samplers=(plain,), host_transform=None, corrupt_coarse=False)
+        held_out = fixed.assemble(fixed[0], hardware.device)
+    return Feed(batches, _place(batches, trainer), held_out)
+
+
+def _place(batches: Batches, trainer: Trainer[Any]) -> int:
+    """Move the cases to the GPU if they fit. Returns the number of loader workers."""
+    hardware, asked = trainer.task.hardware, trainer.settings.workers
+    if asked is not None:
+        return asked
+    if batches.host_transform is None:
+        if hardware.device.type != "cuda":
+            return 0  # a cut is one small copy, cheaper than passing it between processes
+        size = sum(case.path.stat().st_size for s in batches.samplers for case in s.cases)
+        # Labels take two bytes a voxel there, and one in the cache.
+        if 1.5 * size < RESIDENT_SHARE * hardware.free_bytes():
+            for sampler in batches.samplers:
+                sampler.keep_on(hardware.device)
+            return 0
+    if hardware.device.type == "cpu":
+        return 1
+    cores = len(psutil.Process().cpu_affinity()) if psutil.LINUX else psutil.cpu_count() or 2
+    return max(1, min(12, cores - 1))

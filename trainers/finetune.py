@@ -1,0 +1,108 @@
+"""Starting from a trained model, ours or nnU-Net's, with the same classes or others."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autoseg.errors import InputError
+from autoseg.inference.card import ModelCard
+from autoseg.inference.folder import load_model
+from autoseg.networks.base import Network, NetworkSpec
+from autoseg.networks.registry import build_network
+from autoseg.trainers.base import Trainer
+from autoseg.trainers.roles import Roles
+
+
+@dataclass(frozen=True)
+class Parent:
+    source: Path
+    card: ModelCard
+    network: Network
+
+    def adapt(self, card: ModelCard, trainer: Trainer[Any]) -> ModelCard:
+        """`card` with the parent's network, and the input that its weights expect."""
+        own, new = self.card, card.network.arguments
+        if own.network.arguments["in_channels"] != new["in_channels"] or (
+            own.cascade != card.cascade or (own.patch[0] == 1) != (card.patch[0] == 1)
+        ):
+            raise InputError(
+                f"{self.source} takes {own.network.arguments['in_channels']} channels in patches of "
+                f"{own.patch}, and this run has {new['in_channels']} in patches of {card.patch}. "
+                "Start from a model with the same channels and kind of configuration."
+            )
+        if trainer.staged and own.network.name != card.network.name:
+            raise InputError(
+                f"{self.source} is a {own.network.name}, and this trainer trains only its own "
+                f"{card.network.name}. Fine-tune it with another trainer."
+            )
+        if trainer.settings.patch not in (None, own.patch):
+            raise InputError(
+                f"{self.source} fixes the patch at {own.patch}. Leave out --set patch."
+            )
+        # A channel in other units needs this data set's normalisation.
+        channels = tuple(
+            old if old.name.casefold() == planned.name.casefold() else planned
+            for old, planned in zip(
+                own.preprocessing.channels, card.preprocessing.channels, strict=True
+            )
+        )
+        arguments = own.network.arguments | {"out_channels": new["out_channels"]}
+        if arguments.get("binary"):
+            arguments["binary"] = own.labels.outputs == card.labels.outputs and (
+                not card.labels.has_regions
+            )
+        return replace(
+            card,
+            # Reoriented, because the plan's mirror axes mean nothing on scans as they were stored.
+            preprocessing=replace(own.preprocessing, channels=channels, reorient=True),
+            patch=own.patch,
+            tile=own.tile,
+            overlap=own.overlap,
+            mirror_axes=_mirror_axes(card, own),
+            network=NetworkSpec(own.network.name, arguments),
+        )
+
+    def initialise(self, network: Network, card: ModelCard) -> None:
+        """Copy the weights; those that depend on the classes stay new if the classes differ."""
+        state = self.network.state_dict()
+        if card.labels != self.card.labels:
+            wider = card.network.arguments | {"out_channels": card.labels.outputs + 1}
+            wider |= {"binary": False} if "binary" in wider else {}
+            with torch.device("meta"):
+                other = build_network(NetworkSpec(card.network.name, wider)).state_dict()
+            fresh = network.state_dict()
+            state |= {key: value for key, value in fresh.items() if other[key].shape != value.shape}
+        network.load_state_dict(state)
+
+
+def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
+    """Of a run with several folds, this fold's model is taken."""
+    same_fold = (source / f"fold_{fold}").is_dir()
+    model = load_model(source, [fold] if same_fold else None)
+    if len(model.networks) > 1:
+        raise InputError(f"{source} holds several folds. Give --from one fold's folder.")
+    made = model.card.provenance
+    held_out = [*roles.validation, *roles.test]
+    seen = [case.name for case, facts in held_out if facts.digest in made.trained_on]
+    # nnU-Net records no cases. On one data set, though, its folds are ours.
+    if not made.trained_on and made.fold != fold and _title(made.dataset) == _title(dataset):
+        seen = [case.name for case, _ in roles.validation]
+    if seen:
+        raise InputError(
+            f"{source} was trained on {len(seen)} held-out cases of fold {fold} "
+            f"({', '.join(seen[:5])}), so their scores would be inflated. Start from that run's "
+            f"fold_{fold}, or from a model of other scans."
+        )
+    return Parent(source, model.card, model.networks[0])
+
+
+def _title(dataset: str) -> str:
+    """Task04_Hippocampus and Dataset004_Hippocampus are one data set."""
+    return dataset.partition("_")[2].casefold() or dataset
+
+
+def _mirror_axes(card: ModelCard, parent: ModelCard) -> tuple[int, ...]:
+    canonical = [card.preprocessing.transpose[axis] for axis in card.mirror_axes]
+    return tuple(sorted(parent.preprocessing.transpose.index(axis) for axis in canonical))

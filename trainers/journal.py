@@ -1,0 +1,38 @@
+"""log.jsonl, and the same figures for TensorBoard."""
+
+import json
+from pathlib import Path
+
+from autoseg.errors import InputError
+from autoseg.files import write_text
+
+FILE = "log.jsonl"
+
+
+class Journal:
+    def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
+        """Rows after `step` belong to work that was lost, and so does a line cut short."""
+        self.path = folder / FILE
+        lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
+        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
+        write_text(self.path, "".join(kept))
+        self.board = None
+        if tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError:
+                raise InputError(
+                    'TensorBoard is not installed. In the clone, run: pip install -e ".[tensorboard]"'
+                ) from None
+            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+
+    def add(self, row: dict[str, float]) -> None:
+        with self.path.open("a") as stream:
+            stream.write(json.dumps(row) + "\n")
+        if self.board:
+            for key, value in row.items():
+                self.board.add_scalar(key, value, row["step"])
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()

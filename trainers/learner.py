@@ -1,0 +1,103 @@
+"""One optimisation step, in the precision and on the devices at hand. Nothing here waits on a GPU."""
+
+import importlib.util
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from autoseg import ranks
+from autoseg.networks.base import Network
+from autoseg.trainers.base import Trainer
+from autoseg.trainers.batches import Batch
+from autoseg.trainers.teacher import Scales, Teacher
+
+# Compiling takes a minute or two, which shorter runs would not win back.
+COMPILE_FROM_SECONDS = 600
+COMPILE_FROM_STEPS = 5000
+
+
+class Learner:
+    def __init__(self, trainer: Trainer[Any], network: Network, seed: int) -> None:
+        self.trainer, self.seed, self.hardware = trainer, seed, trainer.task.hardware
+        device, shared = self.hardware.device, ranks.world_size() > 1
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.backends.cudnn.benchmark = True  # every step has the same shapes
+        self.network = network.to(device, memory_format=torch.channels_last_3d).train()
+        decay = trainer.teacher_decay()
+        self.teacher = None if decay is None else Teacher(network, decay)
+        self.optimiser = trainer.optimiser(network)
+        self.rates = [group["lr"] for group in self.optimiser.param_groups]
+        self.scaler = torch.amp.GradScaler(
+            device.type, enabled=self.hardware.dtype == torch.float16
+        )
+        self.student: nn.Module = Scales(network)
+        if shared:
+            ranks.join()
+            if on_gpu:  # torch has no SyncBatchNorm for the CPU
+                self.student = nn.SyncBatchNorm.convert_sync_batchnorm(self.student)
+            self.student = DistributedDataParallel(
+                self.student, find_unused_parameters=trainer.staged
+            )
+        if self._compiles():
+            # CUDA graphs remove the launch overhead, which is most of a small network's step.
+            self.student.compile(mode="reduce-overhead" if on_gpu and not shared else None)
+            if self.teacher:
+                self.teacher.scales.compile()
+
+    def _compiles(self) -> bool:
+        if self.trainer.settings.compile is not None:
+            return self.trainer.settings.compile
+        budget = self.trainer.task.budget
+        long = (budget.seconds or 0) >= COMPILE_FROM_SECONDS or (
+            budget.steps or 0
+        ) >= COMPILE_FROM_STEPS
+        on_gpu = self.hardware.device.type == "cuda"
+        return long and on_gpu and importlib.util.find_spec("triton") is not None
+
+    def parts(self) -> dict[str, Any]:
+        """All that a checkpoint holds."""
+        parts = {"network": self.network, "optimiser": self.optimiser, "scaler": self.scaler}
+        return parts | ({"teacher": self.teacher.network} if self.teacher else {})
+
+    def step(self, batch: Batch, step: int, done: float) -> dict[str, Tensor]:
+        self._reseed(step)
+        factor = self.trainer.schedule(done)
+        for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
+            group["lr"] = rate * factor
+        self.trainer.begin_step(self.network, done)
+        self.optimiser.zero_grad()
+        with self.hardware.autocast():
+            losses = self.trainer.step(self.student, self.teacher, batch, done)
+        self.scaler.scale(losses["loss"]).backward()
+        if self.trainer.gradient_clip:
+            self.scaler.unscale_(self.optimiser)
+            nn.utils.clip_grad_norm_(self.network.parameters(), self.trainer.gradient_clip)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        if self.teacher:
+            self.teacher.update()
+        return {name: value.detach() for name, value in losses.items()}
+
+    def _reseed(self, step: int) -> None:
+        """Dropout and noise follow from the step, so a checkpoint needs no generator state."""
+        seed = int(np.random.default_rng([self.seed, step, ranks.rank()]).integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        if self.hardware.device.type in ("cuda", "mps"):
+            torch.get_device_module(self.hardware.device).manual_seed(seed)
+
+    @torch.no_grad()
+    def held_out_loss(self, batch: Batch) -> float:
+        self.network.eval()
+        with self.hardware.autocast():
+            heads = self.network.forward_scales(batch.image)
+            loss = self.trainer.supervised_loss(heads, batch.label)
+        self.network.train()
+        return float(loss)
+
+    def is_finite(self) -> bool:
+        checks = [t.isfinite().all() for t in self.network.state_dict().values()]
+        return bool(torch.stack(checks).all())

@@ -1,0 +1,72 @@
+"""What the user asked to train, checked before any work is done."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autoseg.errors import InputError
+from autoseg.experiment_planning.plan import configuration_name
+from autoseg.experiment_planning.planned import Planned
+from autoseg.trainers.base import Trainer
+from autoseg.trainers.budget import Budget
+from autoseg.trainers.registry import find_trainer
+from autoseg.trainers.settings import Settings, read_settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    planned: Planned
+    configuration: str
+    trainer: str
+    trainer_type: type[Trainer[Any]]
+    settings: Settings
+    budget: Budget
+    seed: int = 0
+    device: str | None = None
+    labelled: int | None = None
+    start_from: Path | None = None
+    name: str | None = None
+    validate_again: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not re.fullmatch(r"\w[\w.+=-]*", self.name):
+            raise InputError(f"--name is {self.name!r}. Use letters, digits and _ . + = - only.")
+        if not 0 <= self.seed < 2**63:
+            raise InputError(f"--seed is {self.seed}. Give a number from 0 to 2^63 - 1.")
+        if self.validate_again and self.overwrite:
+            raise InputError("--val keeps a model and --overwrite replaces it. Give one of them.")
+
+    def run_folder(self, configuration: str | None = None) -> Path:
+        parts = (self.trainer, configuration or self.configuration, self.name)
+        results = self.planned.workspace.results(self.planned.dataset.name)
+        return results / "_".join(part for part in parts if part)
+
+    def folds(self, fold: int | str) -> list[str]:
+        numbered = [str(number) for number in range(len(self.planned.splits))]
+        if str(fold) == "cv":
+            return numbered
+        if str(fold) not in (*numbered, "all"):
+            raise InputError(
+                f"There is no fold {fold!r}. Choose from: {', '.join(numbered)}, all, cv."
+            )
+        return [str(fold)]
+
+
+def check_method(
+    planned: Planned, configuration: str, trainer: str, settings: Mapping[str, Any]
+) -> tuple[str, str, type[Trainer[Any]], Settings]:
+    """The proper names of the configuration and the trainer, its class and its settings."""
+    configuration = configuration_name(configuration)
+    name, kind = find_trainer(trainer)
+    choices = [c for c in planned.plan.configurations if c in kind.configurations]
+    if configuration not in choices:
+        known = configuration in planned.plan.configurations
+        cause = f"{name} does not train" if known else f"The plan of {planned.plan.dataset} has no"
+        raise InputError(
+            f"{cause} configuration {configuration!r}. With {name}, choose from: "
+            f"{', '.join(choices) or 'none; this data set needs another trainer'}."
+        )
+    return configuration, name, kind, read_settings(kind.settings_type, settings, name)

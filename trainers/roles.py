@@ -1,0 +1,63 @@
+"""Which cases a fold learns from and which it holds out. The one place that keeps them apart."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoseg.datasets.cases import Case
+from autoseg.errors import InputError
+from autoseg.experiment_planning.facts import CaseFacts
+from autoseg.experiment_planning.planned import Planned
+from autoseg.experiment_planning.splits import Split
+
+Known = tuple[Case, CaseFacts]
+
+
+@dataclass(frozen=True)
+class Roles:
+    labelled: list[Known]
+    unlabelled: list[Known]
+    validation: list[Known]
+    test: list[Known]
+
+
+def assign_roles(planned: Planned, fold: str, keep_labels: int | None) -> Roles:
+    dataset = planned.dataset
+    known = {name: (case, planned.facts(case)) for name, case in dataset.train.items()}
+    if fold == "all":
+        tested = {name for split in planned.splits for name in split.test}
+        split = Split(train=tuple(known.keys() - tested), val=(), test=tuple(sorted(tested)))
+    else:
+        split = planned.splits[int(fold)]
+    train = sorted(split.train)
+    kept = _keep(train, keep_labels)
+    if not any(sum(known[name][1].voxels.values()) for name in kept):
+        raise InputError(
+            f"None of the {len(kept)} labelled training cases of fold {fold} has any foreground. "
+            "Use more cases, or other folds."
+        )
+    unlabelled = [(case, planned.facts(case)) for case in planned.unlabelled_for(split)]
+    test = [(case, planned.facts(case)) for case in dataset.test.values() if case.label]
+    return Roles(
+        [known[name] for name in kept],
+        unlabelled + [known[name] for name in sorted(set(train) - set(kept))],
+        [known[name] for name in split.val],
+        [known[name] for name in split.test] + test,
+    )
+
+
+def _keep(train: list[str], count: int | None) -> list[str]:
+    """The same cases for every trainer and seed, and a smaller count picks from a larger's."""
+    if count is None:
+        return train
+    if not 1 <= count <= len(train):
+        raise InputError(f"--labelled is {count}. This fold has {len(train)} training cases.")
+    return sorted(train[i] for i in np.random.default_rng(0).permutation(len(train))[:count])
+
+
+def cases(known: list[Known]) -> list[Case]:
+    return [case for case, _ in known]
+
+
+def facts(known: list[Known]) -> list[CaseFacts]:
+    return [case_facts for _, case_facts in known]
