@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoseg.datasets.labels import Labels
 from autoseg.experiment_planning.preprocess import Placement
-from autoseg.volumes.resample import axis_orders, band, mix, resample
+from autoseg.volumes.resample import band, mix, resample
 
 PIECE_BYTES = 2**24
 
@@ -18,7 +18,7 @@ PIECE_BYTES = 2**24
 def resample_slabs(slabs: Iterable[Tensor], placement: Placement) -> Iterator[tuple[slice, Tensor]]:
     """Yield (slices, their float32 logits) on the cropped grid, as soon as their sources exist."""
     depth, *plane = placement.cropped_shape
-    orders = axis_orders(placement.spacing_after, placement.spacing_before, 1)
+    orders = placement.orders(1)
     sources = partial(band, placement.shape[0], depth, orders[0])
     needs = [sources(index, index + 1)[0].stop for index in range(depth)]  # slices received
     done = received = 0
@@ -49,7 +49,7 @@ def mask_dtype(labels: Labels) -> np.dtype:
 
 
 def to_values(scores: Tensor, labels: Labels, threshold: float) -> np.ndarray:
-    """The label values for (outputs, ...) scores. A region is where its score passes `threshold`."""
+    """Label values for (outputs, ...) scores. A region is where its score passes `threshold`."""
     if labels.region_order is None:
         values, indices = np.array(labels.values, mask_dtype(labels)), _argmax(scores)
         return indices if labels.values[-1] == len(values) - 1 else values[indices]

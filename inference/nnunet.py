@@ -16,7 +16,7 @@ from autoseg.inference.card import ModelCard
 from autoseg.inference.layout import Folds, choose_folds, inside
 from autoseg.inference.model import Model
 from autoseg.inference.nnunet_plans import read_configuration, read_preprocessing
-from autoseg.inference.weights import restore_network
+from autoseg.inference.weights import Sketching, restore_network
 from autoseg.networks.nnunet_weights import from_nnunet
 from autoseg.records import parse, read_json
 
@@ -70,10 +70,12 @@ def _load_fold(path: Path, folder: Path, plans: Any, dataset: Any, largest: list
     labels = labels_from_json(dataset, folder / "dataset.json")
     cascade = configuration.get("previous_stage") is not None
     channels = len(preprocessing.channels) + cascade * (len(labels.values) - 1)
+    weights = checkpoint["network_weights"]
     try:
-        spec, state = from_nnunet(
-            configuration["architecture"], checkpoint["network_weights"], channels, labels.outputs
-        )
+        with Sketching(len(weights)):
+            spec, state = from_nnunet(
+                configuration["architecture"], weights, channels, labels.outputs
+            )
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     flat = 3 - len(configuration["patch_size"])  # 1 in 2D, where the slice axis is left out

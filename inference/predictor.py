@@ -60,9 +60,8 @@ class Predictor:
         return f"{networks} network{'s' * (networks > 1)} on {self.hardware}, {choices.describe()}"
 
     def segment(self, image: Any) -> Any:
-        """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one of its kind."""
-        mask = self.postprocess(self.raw_mask(as_volume(image)))
-        return mask if isinstance(image, Volume) else image_like(mask, image)
+        """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one like it."""
+        return image_like(self.postprocess(self.raw_mask(as_volume(image))), image)
 
     def postprocess(self, mask: np.ndarray) -> np.ndarray:
         return keep_largest(mask, self.largest)
@@ -82,21 +81,16 @@ class Predictor:
         return np.stack([to_values(scores, self.labels, 0.5) for scores in slices])
 
     def _within_memory(self, work: Callable[[Volume, bool], T], volume: Volume) -> T:
-        if len(volume.data) != self.channels:
-            raise InputError(
-                f"{_name(volume)} has {len(volume.data)} channels, but the model takes "
-                f"{self.channels}. Give it the channels that it was trained on."
-            )
         for on_host in (False, True):
             try:
                 with torch.inference_mode():
                     return work(volume, on_host)
             except torch.OutOfMemoryError:
                 log.info(
-                    f"{_name(volume)} did not fit on {self.hardware.device}; sums go to the host."
+                    f"{volume.name} did not fit on {self.hardware.device}; sums go to the host."
                 )
         raise InputError(
-            f"Even one tile of {_name(volume)} does not fit on {self.hardware.device}. Free the "
+            f"Even one tile of {volume.name} does not fit on {self.hardware.device}. Free the "
             "card's memory, or predict with --device cpu."
         )
 
@@ -105,7 +99,7 @@ class Predictor:
         mask = np.empty(placement.cropped_shape, mask_dtype(self.labels))
         for piece, logits in pieces:
             mask[piece] = to_values(logits, self.labels, 0.0)
-        return np.ascontiguousarray(placement.restore(mask))
+        return placement.restore(mask)
 
     def _mean_probabilities(self, volume: Volume, on_host: bool) -> np.ndarray:
         total = _zeros((self.labels.outputs, *volume.shape))
@@ -113,7 +107,7 @@ class Predictor:
         for member in self._members:
             share = len(member.runner.networks) / networks
             placement, pieces = member.logits(volume, on_host)
-            cropped = placement.orientation.apply(total)[:, *placement.crop]
+            cropped = placement.cut(total)
             for piece, logits in pieces:
                 cropped[:, piece] += to_probabilities(logits, self.labels).mul_(share).cpu().numpy()
             if not self.labels.has_regions:  # what was cropped away is background for certain
@@ -126,14 +120,16 @@ class _Member:
 
     def __init__(self, model: Model, hardware: Hardware, mirror: bool | None) -> None:
         self.card, self.runner = model.card, Runner(model, hardware)
+        self.device = hardware.device
         self.mirror = model.card.choices.mirror if mirror is None else mirror
+        check_alike([model, *model.previous])
         self.previous = Predictor(model.previous, hardware, mirror) if model.card.cascade else None
 
     def logits(
         self, volume: Volume, on_host: bool
     ) -> tuple[Placement, Iterator[tuple[slice, Tensor]]]:
         """`on_host` leaves the device nothing to hold but the networks and one tile."""
-        image, placement = self._input(volume, HOST if on_host else self.runner.hardware.device)
+        image, placement = self._input(volume, HOST if on_host else self.device)
         axes = plan_tiles(self.card, placement.shape)
         batch = 1 if on_host else self.runner.batch_size(tuple(axis.tile for axis in axes))
         network = partial(self.runner, mirror=self.mirror)
@@ -142,8 +138,7 @@ class _Member:
 
     def _input(self, volume: Volume, device: torch.device) -> tuple[Tensor, Placement]:
         to_device = partial(torch.as_tensor, device=device)
-        array, placement = preprocess(volume, self.card.preprocessing, to_device)
-        image = to_device(array)
+        image, placement = preprocess(volume, self.card.preprocessing, to_device)
         if self.previous is None:
             return image, placement
         labels = self.card.labels
@@ -156,7 +151,7 @@ def _finite(logits: Tensor, volume: Volume) -> Tensor:
     # The extremes show any NaN or infinity, in one pass and with no copy.
     if not (logits.amin().isfinite() and logits.amax().isfinite()):
         raise InputError(
-            f"The network's output for {_name(volume)} is not finite, so there is no mask. Check "
+            f"The network's output for {volume.name} is not finite, so there is no mask. Check "
             "the scan's intensities and the model's training log, or set AUTOSEG_PRECISION=float32."
         )
     return logits
@@ -174,7 +169,3 @@ def _zeros(shape: tuple[int, ...]) -> np.ndarray:
         )
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, np.float32, "w+", shape=shape)
-
-
-def _name(volume: Volume) -> str:
-    return str(volume.source or "the image")

@@ -16,7 +16,7 @@ CALLS_A_TENSOR = 200  # of torch functions while building; real networks make ab
 INITIALISERS = ("normal_", "uniform_", "kaiming_normal_", "kaiming_uniform_", "trunc_normal_")
 
 
-class _Sketching(TorchFunctionMode):
+class Sketching(TorchFunctionMode):
     """Skips the slow drawing of weights that will be replaced, and ends an endless construction."""
 
     def __init__(self, tensors: int) -> None:
@@ -37,12 +37,12 @@ class _Sketching(TorchFunctionMode):
 def restore_network(spec: NetworkSpec, state: dict[str, Tensor], source: Path) -> Network:
     """No memory is asked for until the network is known to be just as large as `state`."""
     try:
-        with torch.device("meta"), _Sketching(len(state)):
+        with torch.device("meta"), Sketching(len(state)):
             sketch = build_network(spec)
     except InputError as error:
         raise InputError(f"{source.parent}: {error}") from None
     _check_shapes(sketch.state_dict(), state, source)
-    with _Sketching(len(state)):
+    with Sketching(len(state)):
         network = build_network(spec)
     network.load_state_dict(state)
     return network.eval()
@@ -56,5 +56,5 @@ def _check_shapes(needed: dict[str, Tensor], found: dict[str, Tensor], source: P
         if wanted != stored:
             raise InputError(
                 f'{source} does not fit the network that its folder describes: "{name}" is '
-                f"{stored} in the file and {wanted} in the network. Get an intact copy of the model."
+                f"{stored} in the file and {wanted} in the network. Get an intact copy."
             )

@@ -1,0 +1,69 @@
+"""autoseg_predict: masks for new scans."""
+
+import argparse
+
+from autoseg.cli.common import Arguments, add_device, add_root, command
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="autoseg_predict",
+        description="Segment scans. Each mask lies on the grid of its input.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "-i",
+        "--input",
+        dest="images",
+        required=True,
+        help="a scan, a DICOM series, or a folder of them",
+    )
+    add("-o", "--output", required=True, help="a folder, or a file name for a single mask")
+
+    add = parser.add_argument_group(
+        "model (default: the workspace's only one, or its best)"
+    ).add_argument
+    add("-m", "--model", dest="models", action="append", default=[], metavar="FOLDER",
+        help="a model folder of autoseg or nnU-Net v2; repeat it for an ensemble")  # fmt: skip
+    add("-d", "--dataset", help="number or name")
+    add("-c", "--configuration", help="3d, 2d, 3d_lowres or 3d_cascade")
+    add("-tr", "--trainer", help="such as Auto or DM2T")
+    add("--name", help="the --name that the run was trained with")
+    add("-f", "--folds", nargs="+", help="numbers, or all (default: every finished fold)")
+    add("-chk", dest="checkpoint", help="of an nnU-Net model (default: checkpoint_final.pth)")
+
+    add = parser.add_argument_group("prediction (default: what validation chose)").add_argument
+    add("--tta", action="store_true", default=None, help="average over mirror images")
+    add("--no-tta", "--disable_tta", dest="tta", action="store_false", default=None, help="do not")
+    add(
+        "--no-postprocessing", dest="postprocess", action="store_false", help="keep every component"
+    )
+    add("--overlap", type=float, help="of neighbouring tiles, as a share of the patch")
+    add("-step_size", dest="overlap", type=step_size, metavar="STEP", help="1 - overlap")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--probabilities", "--save_probabilities", action="store_true", help="also <case>.npz")
+    add("--dicom-seg", action="store_true", help="DICOM-SEG files, for DICOM series")
+    add("--overwrite", action="store_true", help="replace finished masks and files of your own")
+
+    # nnU-Net's scripts pass these. Here a command always carries on, and sets its own workers.
+    parser.add_argument("--continue_prediction", "--c", "--disable_progress_bar", "--verbose",
+                        dest="unused", action="store_true", help=argparse.SUPPRESS)  # fmt: skip
+    parser.add_argument("-npp", "-nps", dest="unused", help=argparse.SUPPRESS)
+    add_device(parser)
+    add_root(parser)
+    return parser
+
+
+def step_size(text: str) -> float:
+    return round(1 - float(text), 9)
+
+
+@command
+def main(argv: Arguments) -> None:
+    options = vars(_parser().parse_args(argv))
+    del options["unused"]
+    from autoseg.inference.predict import predict
+
+    predict(**options)

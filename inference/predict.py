@@ -1,0 +1,187 @@
+"""From files to masks: what `autoseg_predict` does."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from autoseg import __version__, ranks
+from autoseg.datasets.cases import find_images
+from autoseg.datasets.workspace import Workspace
+from autoseg.device import choose_hardware
+from autoseg.errors import InputError, raise_faults
+from autoseg.evaluation.tables import write_csv
+from autoseg.evaluation.volumes import structure_volumes
+from autoseg.files import file_digest, locked
+from autoseg.inference.card import MAX_OVERLAP
+from autoseg.inference.folder import load_models
+from autoseg.inference.layout import Folds
+from autoseg.inference.model import Model, identity
+from autoseg.inference.outputs import DICOM_ENDING, Job, Outputs, check_outputs, plan_outputs
+from autoseg.inference.pipeline import run_cases
+from autoseg.inference.predictor import Predictor
+from autoseg.inference.receipts import Receipts
+from autoseg.inference.selection import Selection, select
+from autoseg.progress import log
+from autoseg.records import digest
+from autoseg.volumes.io import read_channels, write_like
+from autoseg.volumes.volume import Volume
+
+
+def predict(
+    images: str | Path,
+    output: str | Path,
+    *,
+    models: str | Path | Sequence[str | Path] = (),
+    dataset: str | int | Path | None = None,
+    configuration: str | None = None,
+    trainer: str | None = None,
+    name: str | None = None,
+    folds: Folds = None,
+    root: str | Path | None = None,
+    checkpoint: str | None = None,
+    tta: bool | None = None,
+    overlap: float | None = None,
+    postprocess: bool = True,
+    probabilities: bool = False,
+    dicom_seg: bool = False,
+    device: str | None = None,
+    overwrite: bool = False,
+) -> dict[str, Path]:
+    """Segment a scan, a DICOM series or a folder of them, and return each case's mask file.
+
+    `models` are model folders; without them, the workspace's best model among those that fit
+    `dataset`, `configuration`, `trainer` and `name` is taken. `tta` and `overlap` default to the
+    model's own. Scans that are refused are raised together, once the others have their masks.
+    """
+    hardware = choose_hardware(device)
+    folders = [Path(model) for model in ([models] if isinstance(models, str | Path) else models)]
+    filters = (dataset, configuration, trainer, name)
+    if folders and any(value is not None for value in filters):
+        raise InputError("Name the model either by its folder (-m) or by -d, -c and -tr, not both.")
+    selection = (
+        Selection(folders, None, "as given")
+        if folders
+        else select(Workspace.at(root), *filters, folds)
+    )
+    loaded = [m for run in selection.runs for m in load_models(run, folds, checkpoint)]
+    loaded = [_adjusted(model, overlap) for model in loaded]
+    recorded = selection.choices
+    mirror = recorded.mirror if tta is None and recorded else tta
+    largest = (recorded.keep_largest if recorded else None) if postprocess else ()
+    predictor = Predictor(loaded, hardware, mirror, largest=largest)
+    log.info(f"Model: {' + '.join(map(str, selection.runs))} ({selection.reason})")
+    log.info(f"Predicting with {predictor}")
+
+    misnamed: list[str] = []
+    found = find_images(Path(images), predictor.channels, misnamed)
+    if not found:
+        raise_faults(misnamed)
+    outputs = plan_outputs(Path(images), found, Path(output), dicom_seg)
+    made_by = digest([__version__, [identity(model) for model in loaded], mirror, str(predictor)])
+    stages = _Stages(predictor, outputs.receipts, made_by, probabilities, overwrite)
+    raise_faults([*misnamed, *_run(outputs, stages)])
+    return {job.case: job.mask for job in outputs.jobs}
+
+
+def _adjusted(model: Model, overlap: float | None) -> Model:
+    if overlap is None:
+        return model
+    if not 0 <= overlap <= MAX_OVERLAP:
+        raise InputError(
+            f"Tiles cannot overlap by {overlap:g}. Choose an --overlap from 0 to {MAX_OVERLAP}, "
+            f"which is a -step_size from 1 to {1 - MAX_OVERLAP:.1f}."
+        )
+    return replace(model, card=replace(model.card, overlap=overlap))
+
+
+@dataclass(frozen=True)
+class _Scan:
+    volume: Volume
+    source: str  # a digest of the scan and of all that makes its mask
+    is_done: bool
+
+
+_Result = tuple[np.ndarray, np.ndarray | None]  # the raw mask, and probabilities if asked for
+
+
+@dataclass(frozen=True)
+class _Stages:
+    """Reading, predicting and writing one case. Each runs in a thread of its own."""
+
+    predictor: Predictor
+    receipts: Receipts
+    made_by: str
+    probabilities: bool
+    overwrite: bool
+
+    def read(self, job: Job) -> _Scan:
+        volume = read_channels(job.images, self.predictor.channels)
+        source = digest([self.made_by, _scan_digest(job.images, volume)])
+        wanted = [job.mask, job.probabilities] if self.probabilities else [job.mask]
+        is_done = not self.overwrite and all(self.receipts.is_current(p, source) for p in wanted)
+        return _Scan(volume, source, is_done)
+
+    def work(self, scan: _Scan) -> _Result | None:
+        if scan.is_done:
+            return None
+        if not self.probabilities:
+            return self.predictor.raw_mask(scan.volume), None
+        probabilities = self.predictor.probabilities(scan.volume)
+        return self.predictor.decide(probabilities), probabilities
+
+    def write(self, job: Job, scan: _Scan, result: _Result | None) -> bool:
+        """Whether there was anything to write."""
+        if result is None:
+            return False
+        mask, probabilities = self.predictor.postprocess(result[0]), result[1]
+        if probabilities is not None:
+            save = partial(np.savez, probabilities=probabilities)
+            self.receipts.write(job.probabilities, scan.source, save)
+        elif (old := self.receipts.of(job.probabilities)) and old.source != scan.source:
+            job.probabilities.unlink()  # they would pass for those of the new mask
+        labels, write_mask = self.predictor.labels, partial(write_like, mask, scan.volume)
+        if job.mask.suffix.lower() == DICOM_ENDING:
+            from autoseg.volumes.dicom_seg import write_segmentation
+
+            write_mask = partial(write_segmentation, mask, scan.volume, labels)
+        rows = structure_volumes(job.case, mask, scan.volume.affine, labels)
+        self.receipts.write(job.mask, scan.source, write_mask, rows)
+        return True
+
+
+def _scan_digest(images: Sequence[Path], volume: Volume) -> list[object]:
+    """The files give the header that a mask copies, but the voxels may lie in another file."""
+    files = [f for p in images for f in (sorted(p.iterdir()) if p.is_dir() else [p]) if f.is_file()]
+    voxels = hashlib.sha256(np.ascontiguousarray(volume.data).data).hexdigest()
+    return [voxels, *map(file_digest, files)]
+
+
+def _run(outputs: Outputs, stages: _Stages) -> list[str]:
+    """Returns the faults of the scans that were refused."""
+    receipts = outputs.receipts
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            check_outputs(outputs, stages.probabilities, stages.overwrite)
+            stack.enter_context(locked(receipts.folder))
+
+        def write_volumes() -> None:
+            # Of every mask in the folder, those of earlier commands included.
+            notes = sorted(receipts.intact(), key=lambda note: note.name)
+            # A case may be there twice, in two formats.
+            if rows := list({(r["case"], r["name"]): r for n in notes for r in n.rows}.values()):
+                receipts.write(outputs.volumes, "", partial(write_csv, rows=rows))
+
+        ranks.on_first(claim)
+        written, faults = run_cases(
+            outputs.jobs, stages.read, stages.work, stages.write, "Predicting"
+        )
+        ranks.on_first(write_volumes)
+    kept = f"; {written.count(False)} more were up to date" if not all(written) else ""
+    log.info(f"Wrote {sum(written)} of {len(outputs.jobs)} masks to {receipts.output}{kept}.")
+    return faults

@@ -1,0 +1,71 @@
+"""A note for each file that prediction wrote, saying what it was made from.
+
+The notes tell a finished file from an outdated one, and both from a file that is the user's.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autoseg.errors import InputError
+from autoseg.files import PARTIAL_PREFIX, file_digest
+from autoseg.records import Record, digest, parse, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Receipt(Record):
+    name: str  # of the file
+    content: str  # its digest
+    source: str  # a digest of the model, the options and the scan
+    rows: Sequence[dict[str, Any]] = ()  # a mask's part of volumes.csv
+
+
+@dataclass(frozen=True)
+class Receipts:
+    """The receipts, in `folder`, of the files in `output`."""
+
+    output: Path
+    folder: Path
+
+    def of(self, path: Path) -> Receipt | None:
+        """None unless `path` is there just as autoseg wrote it."""
+        receipt = _read(self._place(path))
+        intact = receipt is not None and path.is_file() and receipt.content == file_digest(path)
+        return receipt if intact else None
+
+    def is_current(self, path: Path, source: str) -> bool:
+        return (receipt := self.of(path)) is not None and receipt.source == source
+
+    def intact(self) -> Iterator[Receipt]:
+        for note in filter(None, map(_read, self.folder.glob("[!.]*.json"))):
+            if self.of(self.output / note.name):
+                yield note
+
+    def write(
+        self,
+        path: Path,
+        source: str,
+        write: Callable[[Path], object],
+        rows: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """Wherever this is killed, `path` is either absent or agrees with its receipt."""
+        # Named as a partial file, so that the next command to lock the folder clears it.
+        staged = self.folder / f"{PARTIAL_PREFIX}{digest(path.name)}{''.join(path.suffixes[-2:])}"
+        try:
+            write(staged)
+            path.unlink(missing_ok=True)
+            write_json(self._place(path), Receipt(path.name, file_digest(staged), source, rows))
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def _place(self, path: Path) -> Path:
+        return self.folder / f"{digest(path.name)}.json"
+
+
+def _read(path: Path) -> Receipt | None:
+    try:
+        return parse(Receipt, read_json(path), path)
+    except (FileNotFoundError, InputError):
+        return None
