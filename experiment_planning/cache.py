@@ -5,6 +5,7 @@ import platform
 import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +22,11 @@ from autoseg.experiment_planning.label_stats import sample_locations
 from autoseg.experiment_planning.plan import Preprocessing
 from autoseg.experiment_planning.planned import Planned
 from autoseg.experiment_planning.preprocess import place, preprocess_labels, preprocessed_slabs
-from autoseg.experiment_planning.scans import Reader, Scan, stamp
-from autoseg.experiment_planning.workers import held, run_shared
+from autoseg.experiment_planning.scans import Scan, stamp
+from autoseg.experiment_planning.workers import Workers, held
 from autoseg.records import digest
 
-__all__ = ["CachedCase", "CaseArrays", "cache_cases", "remove_outdated"]
+__all__ = ["CachedCase", "CaseArrays", "cache_cases", "fill_cache", "remove_outdated"]
 
 CACHE_FORMAT = 1  # raised whenever the same preprocessing gives other arrays
 PREFIX = "cache_"
@@ -41,62 +42,73 @@ def cache_folder(planned: Planned, preprocessing: Preprocessing) -> Path:
 
 
 def cache_cases(
-    planned: Planned,
-    preprocessing: Preprocessing,
-    cases: Sequence[Case],
-    reader: Reader | None = None,
+    planned: Planned, preprocessing: Preprocessing, cases: Sequence[Case]
 ) -> list[CachedCase]:
     """Make the entries that are missing or outdated. Every rank must call this.
 
     `cases` are the data set's. One whose label was set to None is opened without it.
     """
-    folder = cache_folder(planned, preprocessing)
-    paths = _entry_paths(planned.dataset, folder)
-    by_files = {(case.name, case.images): case for case in paths}
-    originals = [by_files[case.name, case.images] for case in cases]
-    read = (reader or Reader(len(preprocessing.channels))).read
-
-    def look_up(case: Case) -> CachedCase | None:
-        entry = read_entry(case.name, paths[case])
-        return entry if entry and entry.source == stamp(case) else None
-
-    def make(case: Case) -> CachedCase:
-        return _write(case.name, paths[case], read(case), preprocessing, planned.plan.labels)
-
-    _claim(folder)
-    with held(folder, wait=True):
-        entries = ranks.on_first(lambda: {case: look_up(case) for case in originals})
-        missing = [case for case, entry in entries.items() if entry is None]
-        made = dict(zip(missing, run_shared(make, missing, "Preprocessing"), strict=True))
-    raise_faults([str(result) for result in made.values() if isinstance(result, InputError)])
-    ready = {case: e for case, e in (entries | made).items() if isinstance(e, CachedCase)}
+    known = {
+        (c.name, c.images): c for group in case_groups(planned.dataset) for c in group.values()
+    }
+    originals = [known[case.name, case.images] for case in cases]
+    with Workers(len(preprocessing.channels), shared=True) as workers:
+        entries = fill_cache(planned, preprocessing, originals, workers)
     return [
-        replace(ready[original], labelled=case.label is not None)
+        replace(entries[original], labelled=case.label is not None)
         for case, original in zip(cases, originals, strict=True)
     ]
 
 
+def fill_cache(
+    planned: Planned, preprocessing: Preprocessing, cases: Sequence[Case], workers: Workers
+) -> dict[Case, CachedCase]:
+    folder = cache_folder(planned, preprocessing)
+    paths = _entry_paths(planned.dataset, folder)
+
+    def current() -> dict[Case, CachedCase]:
+        found = {case: read_entry(case.name, paths[case]) for case in cases}
+        return {case: e for case, e in found.items() if e and e.source == stamp(case)}
+
+    _claim(folder)
+    faults = []
+    with held(folder, wait=True):
+        entries = ranks.on_first(current)
+        for subfolder, group in zip(SUBFOLDERS, case_groups(planned.dataset), strict=True):
+            missing = [c for c in cases if c not in entries and group.get(c.name) == c]
+            write = partial(_write, folder / subfolder, preprocessing, planned.plan.labels)
+            for case, result in workers.map(write, missing, "Preprocessing").items():
+                if isinstance(result, InputError):
+                    faults.append(str(result))
+                else:
+                    entries[case] = result
+    raise_faults(faults)
+    return entries
+
+
 def _entry_paths(dataset: Dataset, folder: Path) -> dict[Case, Path]:
     return {
-        case: folder / subfolder / f"{name}.npz"
+        case: _entry_path(folder / subfolder, case)
         for subfolder, cases in zip(SUBFOLDERS, case_groups(dataset), strict=True)
-        for name, case in cases.items()
+        for case in cases.values()
     }
 
 
-def _write(
-    name: str, path: Path, scan: Scan, preprocessing: Preprocessing, labels: Labels
-) -> CachedCase:
+def _entry_path(folder: Path, case: Case) -> Path:
+    return folder / f"{case.name}.npz"
+
+
+def _write(folder: Path, preprocessing: Preprocessing, labels: Labels, scan: Scan) -> CachedCase:
     placement = place(scan.image, preprocessing)
     label, locations = None, {}
     if scan.label:
         label = preprocess_labels(scan.label.data[0], labels, placement)
         locations = sample_locations(label, None if labels.ignore is None else labels.ignore_index)
     image = preprocessed_slabs(scan.image, preprocessing, placement)
-    shape = (len(preprocessing.channels), *placement.shape)
+    shape, path = (len(preprocessing.channels), *placement.shape), _entry_path(folder, scan.case)
     try:
         with np.errstate(over="raise"):
-            return write_entry(name, path, scan.stamp, shape, image, label, locations)
+            return write_entry(scan.case.name, path, scan.stamp, shape, image, label, locations)
     except FloatingPointError:
         raise InputError(
             f"{scan.image.name} has values beyond ±{np.finfo(np.float16).max:g} once normalised. "

@@ -1,7 +1,8 @@
 """The facts of every case of a data set. Only files that have changed are read again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,13 +14,13 @@ from autoseg.datasets.dataset import Dataset
 from autoseg.errors import InputError
 from autoseg.experiment_planning.facts import CaseFacts, measure
 from autoseg.experiment_planning.preprocess import spacing_after
-from autoseg.experiment_planning.scans import Reader, stamp
+from autoseg.experiment_planning.scans import stamp
+from autoseg.experiment_planning.workers import Workers
 from autoseg.files import write_text
 from autoseg.records import Record, read_record
 from autoseg.volumes.resample import resampled_shape
 
 FINGERPRINT = "fingerprint.json"
-Runner = Callable[[Callable[[Case], CaseFacts], Sequence[Case], str], list[CaseFacts | InputError]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +77,7 @@ def write_fingerprint(folder: Path, fingerprint: Fingerprint) -> None:
 
 
 def survey(
-    dataset: Dataset, earlier: Fingerprint, reader: Reader, run: Runner, faults: list[str]
+    dataset: Dataset, earlier: Fingerprint, workers: Workers, faults: list[str]
 ) -> Fingerprint:
     """Measure the cases that `earlier` does not know. One that cannot be read goes to `faults`."""
     ignore = dataset.labels.ignore if dataset.labels else None
@@ -91,8 +92,7 @@ def survey(
     missing = [
         case for cases in case_groups(dataset) for case in cases.values() if case not in found
     ]
-    results = run(lambda case: measure(reader.read(case), ignore), missing, "Reading")
-    for case, result in zip(missing, results, strict=True):
+    for case, result in workers.map(partial(measure, ignore=ignore), missing, "Reading").items():
         if isinstance(result, InputError):
             faults.append(str(result))
         else:

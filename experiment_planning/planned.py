@@ -21,7 +21,6 @@ from autoseg.experiment_planning.fingerprint import (
 )
 from autoseg.experiment_planning.plan import Configuration, Plan
 from autoseg.experiment_planning.plan_file import OPTIONS, PLANS, baseline, read_plan, settle
-from autoseg.experiment_planning.scans import Reader
 from autoseg.experiment_planning.sizing import Sizer
 from autoseg.experiment_planning.splits import (
     SPLITS,
@@ -31,7 +30,7 @@ from autoseg.experiment_planning.splits import (
     read_splits,
     split_faults,
 )
-from autoseg.experiment_planning.workers import run_here
+from autoseg.experiment_planning.workers import Workers
 from autoseg.files import locked
 from autoseg.progress import log
 
@@ -94,7 +93,8 @@ def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> P
     data = load_dataset(raw, faults)
     faults += split_faults(splits, data, folder / SPLITS, complete=not faults)
     stored = read_fingerprint(folder)
-    fingerprint = survey(data, stored, Reader(declared_channels(data)), run_here, faults)
+    with Workers(declared_channels(data), shared=False) as workers:
+        fingerprint = survey(data, stored, workers, faults)
     if fingerprint != stored:
         with locked(folder, wait=True):
             write_fingerprint(folder, fingerprint)

@@ -8,7 +8,7 @@ from autoseg import ranks
 from autoseg.datasets.dataset import Dataset, load_dataset
 from autoseg.datasets.workspace import Workspace
 from autoseg.errors import InputError, raise_faults
-from autoseg.experiment_planning.cache import cache_cases, remove_outdated
+from autoseg.experiment_planning.cache import fill_cache, remove_outdated
 from autoseg.experiment_planning.checks import dataset_faults, oversized, preset_faults
 from autoseg.experiment_planning.fingerprint import (
     Fingerprint,
@@ -29,10 +29,10 @@ from autoseg.experiment_planning.replanning import (
     choose_splits,
 )
 from autoseg.experiment_planning.report import REPORT, write_report
-from autoseg.experiment_planning.scans import KEPT_BYTES, Reader
+from autoseg.experiment_planning.scans import KEPT_BYTES
 from autoseg.experiment_planning.sizing import target_spacing
 from autoseg.experiment_planning.splits import SPLITS, split_faults, write_splits
-from autoseg.experiment_planning.workers import held, run_shared
+from autoseg.experiment_planning.workers import Workers, held
 from autoseg.progress import log
 from autoseg.records import digest
 
@@ -60,12 +60,12 @@ def plan_and_preprocess(
     faults: list[str] = []
     data = load_dataset(workspace.find(dataset), faults)
     folder = workspace.preprocessed(data.name)
-    with held(folder, wait=False):
+    workers = Workers(declared_channels(data), shared=True, room=KEPT_BYTES)
+    with held(folder, wait=False), workers:
         earlier = read_plan(folder / PLANS) if (folder / PLANS).exists() and not overwrite else None
         options = choose_options(earlier, folder / PLANS, folds, memory_gb, preset)
-        reader = Reader(declared_channels(data), KEPT_BYTES)
         known = ranks.on_first(lambda: read_fingerprint(folder))
-        fingerprint = survey(data, known, reader, run_shared, faults)
+        fingerprint = survey(data, known, workers, faults)
         planned = ranks.on_first(
             lambda: _plan(workspace, data, fingerprint, earlier, options, overwrite, faults)
         )
@@ -77,7 +77,7 @@ def plan_and_preprocess(
         ranks.on_first(lambda: _tidy_and_report(planned))
         for preprocessing in wanted:
             cases = [*data.train.values(), *data.unlabelled.values()]
-            cache_cases(planned, preprocessing, cases, reader)
+            fill_cache(planned, preprocessing, cases, workers)
     _announce(planned)
     return plan
 

@@ -1,7 +1,6 @@
 """Reading a case, once where memory allows, and telling when its files have changed."""
 
 import glob
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,11 +17,12 @@ from autoseg.volumes.io import (
 )
 from autoseg.volumes.volume import Volume
 
-KEPT_BYTES = 2**30
+KEPT_BYTES = 2**29  # a worker
 
 
 @dataclass(frozen=True)
 class Scan:
+    case: Case
     stamp: str  # taken before reading, so that a file which changed meanwhile is read again
     image: Volume
     label: Volume | None
@@ -48,20 +48,18 @@ def _files_of(path: Path) -> list[Path]:
 class Reader:
     """Keeps up to `room` bytes of what it has read, for the cache that follows the fingerprint."""
 
-    def __init__(self, channels: int | None, room: int = 0) -> None:
+    def __init__(self, channels: int | None, room: int) -> None:
         self.channels, self.room = channels, room
         self.kept: dict[Case, Scan] = {}
-        self.lock = threading.Lock()
 
     def read(self, case: Case) -> Scan:
         if case in self.kept:
             return self.kept[case]
         scan = self._read_files(case)
         size = scan.image.data.nbytes + (scan.label.data.nbytes if scan.label else 0)
-        with self.lock:
-            if size <= self.room:
-                self.room -= size
-                self.kept[case] = scan
+        if size <= self.room:
+            self.room -= size
+            self.kept[case] = scan
         return scan
 
     def _read_files(self, case: Case) -> Scan:
@@ -78,4 +76,4 @@ class Reader:
             except InputError as label_fault:
                 raise_faults([str(image_fault), str(label_fault)])
             raise
-        return Scan(before, image, read_labels(case.label, image) if case.label else None)
+        return Scan(case, before, image, read_labels(case.label, image) if case.label else None)
