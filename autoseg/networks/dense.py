@@ -79,7 +79,7 @@ class DenseUNet(nn.Module):
 
 
 class DSD(EncoderDecoder):
-    """Up to four levels of dense blocks, max and mean pooling fused, a head on each decoder level."""
+    """Up to four levels of dense blocks, with max and mean pooling fused and deep supervision."""
 
     def __init__(
         self,

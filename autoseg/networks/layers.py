@@ -4,7 +4,6 @@ Most of torch's slow or faulty routes are on the CPU; compilers and exporters ge
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,40 +17,40 @@ def eager_cpu(x: Tensor) -> bool:
 
 
 class Conv3d(nn.Conv3d):
-    """nn.Conv3d with zero padding, given as numbers."""
+    """nn.Conv3d with zero padding, given as numbers.
+
+    When oneDNN has to pad an axis that is no longer than the kernel, it can return garbage weight
+    gradients or corrupt the heap: in bfloat16 from depth 2 under 3x3x3, in float32 too at depths 5
+    to 7 under a strided 7x7x7. So on the CPU such axes are padded beforehand.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, padding = self.weight, [int(p) for p in self.padding]
-        convolve: Any = functional.conv3d
-        if x.is_cpu and (x.dtype.itemsize == 2 or torch.is_autocast_enabled("cpu")):
-            if weight.requires_grad and torch.is_grad_enabled():
-                x, weight, padding = self._without_short_axes(x, padding)
-        elif eager_cpu(x) and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        if not x.is_cpu or torch.compiler.is_exporting():
+            return super().forward(x)
+        x, weight, padding = self._pad_short_axes(x)
+        full = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if full and eager_cpu(x) and torch.backends.mkldnn.is_available():
             # torch would send a batch of one to its native kernel, up to eight times slower.
-            convolve = torch.mkldnn_convolution
-        return convolve(
-            x, weight, self.bias,
-            stride=self.stride, padding=padding, dilation=self.dilation, groups=self.groups,
-        )  # fmt: skip
+            return torch.mkldnn_convolution(
+                x, weight, self.bias, padding, self.stride, self.dilation, self.groups
+            )
+        return functional.conv3d(
+            x, weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )
 
-    def _without_short_axes(
-        self, x: Tensor, padding: list[int]
-    ) -> tuple[Tensor, Tensor, list[int]]:
-        """The same convolution, with axes no longer than the kernel padded beforehand.
-
-        When oneDNN has to pad such an axis in bfloat16 (depth 2 under 3x3x3, up to 7 under 7x7x7),
-        it returns garbage weight gradients or corrupts the heap.
-        """
+    def _pad_short_axes(self, x: Tensor) -> tuple[Tensor, Tensor, list[int]]:
+        """The input, the taps that can reach one of its voxels, and the padding still to do."""
         weight: Tensor = self.weight
-        margins = [0, 0, 0]
+        padding, margins = [int(p) for p in self.padding], [0, 0, 0]
         for axis, size in enumerate(x.shape[2:]):
             taps, step = self.kernel_size[axis], self.dilation[axis]
-            if padding[axis] and size <= step * (taps - 1) + 1:
-                idle = max(0, padding[axis] - size + step) // step  # taps that see only padding
-                if idle and 2 * padding[axis] == step * (taps - 1):
-                    weight = weight.narrow(2 + axis, idle, taps - 2 * idle)
-                    padding[axis] -= idle * step
-                margins[axis], padding[axis] = padding[axis], 0
+            span = step * (taps - 1) + 1
+            # Without gradients, only an axis of one voxel goes wrong.
+            if padding[axis] and size <= (span if torch.is_grad_enabled() else 1):
+                centred = 2 * padding[axis] + 1 == span
+                idle = centred * max(0, padding[axis] - size + step) // step
+                weight = weight.narrow(2 + axis, idle, taps - 2 * idle)
+                margins[axis], padding[axis] = padding[axis] - idle * step, 0
         if any(margins):
             x = functional.pad(x, [margin for margin in margins[::-1] for _ in range(2)])
         return x, weight, padding

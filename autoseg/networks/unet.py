@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from autoseg.networks.blocks import EncoderDecoder, conv, conv_blocks, doubling, join, up_convs
+from autoseg.networks.blocks import (
+    SQUARE,
+    EncoderDecoder,
+    conv,
+    conv_blocks,
+    doubling,
+    join,
+    up_convs,
+)
 from autoseg.networks.layers import Axes, MaxPool
 
 
@@ -40,25 +48,18 @@ class UNet(EncoderDecoder):
 
 
 class UNetPlusPlus(EncoderDecoder):
-    """`ups` and `decoder` hold a list for each column of nodes after the encoder."""
+    """2D. `ups` and `decoder` hold a list for each column of nodes after the encoder."""
 
     def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernels: Sequence[Axes],
-        strides: Sequence[Axes],
-        width: int = 32,
+        self, in_channels: int, out_channels: int, strides: Sequence[Axes], width: int = 32
     ) -> None:
         super().__init__()
         widths = doubling(width, len(strides))
         columns = range(1, len(strides))
-        self.encoder = _encoder(in_channels, widths, kernels, strides)
+        self.encoder = _encoder(in_channels, widths, [SQUARE] * len(strides), strides)
         self.ups = nn.ModuleList(up_convs(widths, strides[: len(strides) - c + 1]) for c in columns)
         self.decoder = nn.ModuleList(
-            nn.ModuleList(
-                conv_blocks([(c + 1) * w, w, w], kernels[i]) for i, w in enumerate(widths[:-c])
-            )
+            nn.ModuleList(conv_blocks([(c + 1) * w, w, w], SQUARE) for w in widths[:-c])
             for c in columns
         )
         self.heads = nn.ModuleList(conv(width, out_channels) for _ in columns or [0])

@@ -1,0 +1,110 @@
+"""The fast layers against torch's own, in float64 and the plain layout."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from autoseg.networks.blocks import conv
+from autoseg.networks.layers import (
+    MaxPool,
+    MeanPool,
+    PReLU,
+    UpConv,
+    UpsampledConv,
+    resize_slices,
+)
+from autoseg.networks.norm import InstanceNorm
+
+CHANNELS_LAST = torch.channels_last_3d
+precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_agrees(layer, stock, shape, dtype):
+    """`stock(layer, x)` is the definition. Compares the output and every gradient."""
+    x = torch.randn(shape).to(dtype)
+    exact, exact_x = copy.deepcopy(layer).double(), x.double().requires_grad_()
+    expected = stock(exact, exact_x)
+    outer = torch.randn_like(expected)
+    wanted = torch.autograd.grad(expected, [exact_x, *exact.parameters()], outer)
+
+    layer, x = layer.to(memory_format=CHANNELS_LAST), x.to(memory_format=CHANNELS_LAST)
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        with torch.no_grad():
+            predicted = layer(x)
+        result = layer(x.requires_grad_())
+    found = torch.autograd.grad(result, [x, *layer.parameters()], outer.to(dtype))
+    assert result.dtype == dtype
+    assert result.is_contiguous(memory_format=CHANNELS_LAST)
+    tolerance = 0.02 if dtype == torch.bfloat16 else 1e-5
+    for own, other in zip([predicted, result, *found], [expected, expected, *wanted], strict=True):
+        assert (own - other).norm() <= tolerance * other.norm()
+
+
+@precisions
+@pytest.mark.parametrize("stride", [(1, 1, 1), (2, 2, 2), (1, 2, 2)])
+@pytest.mark.parametrize("taps", [3, 5, 7])
+def test_convolution_on_axes_around_the_kernels_length(taps, stride, dtype):
+    for axis in range(3):
+        for length in range(1, taps + 2):
+            shape = [6, 6, 6]
+            shape[axis] = length
+            assert_agrees(conv(3, 4, [taps] * 3, stride), nn.Conv3d.forward, (2, 3, *shape), dtype)
+
+
+@precisions
+@pytest.mark.parametrize("dilation", [2, 3, 6, 18])
+def test_dilated_convolution_on_a_small_map(dilation, dtype):
+    layer = conv(4, 4, (1, 3, 3), dilation=dilation)
+    assert_agrees(layer, nn.Conv3d.forward, (2, 4, 1, 7, 5), dtype)
+
+
+@precisions
+@pytest.mark.parametrize("depth", [1, 2, 4])
+@pytest.mark.parametrize("factors", [(2, 2, 2), (1, 2, 2), (2, 1, 2), (1, 1, 1)])
+def test_upsampled_convolution(factors, depth, dtype):
+    def stock(layer, x):
+        return nn.Conv3d.forward(layer, functional.interpolate(x, scale_factor=factors))
+
+    assert_agrees(UpsampledConv(6, 4, factors), stock, (2, 6, depth, 5, 6), dtype)
+
+
+@precisions
+@pytest.mark.parametrize("stride", [(2, 2, 2), (1, 2, 2), (2, 1, 3)])
+def test_strided_layers(stride, dtype):
+    shape = (2, 6, 4, 10, 6)
+    assert_agrees(UpConv(6, 4, stride), nn.ConvTranspose3d.forward, shape, dtype)
+    assert_agrees(MeanPool(stride), lambda _, x: functional.avg_pool3d(x, stride), shape, dtype)
+    assert_agrees(MaxPool(stride), lambda _, x: functional.max_pool3d(x, stride), shape, dtype)
+
+
+@precisions
+@pytest.mark.parametrize("shape", [(3, 6, 4, 10, 6), (1, 6, 9, 5, 3), (2, 6, 1, 7, 5)])
+@pytest.mark.parametrize(("kind", "stock"), [(InstanceNorm, nn.InstanceNorm3d), (PReLU, nn.PReLU)])
+def test_layers_with_a_weight_a_channel(kind, stock, shape, dtype):
+    layer = kind(6)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    assert_agrees(layer, stock.forward, shape, dtype)
+
+
+def test_instance_norm_is_exact_on_a_large_tile_of_air():
+    x = torch.full((1, 4, 96, 96, 96), 3.3)
+    x[:, :, 80:] += torch.randn(1, 4, 16, 96, 96)
+    error = InstanceNorm(4)(x.to(memory_format=CHANNELS_LAST)) - functional.instance_norm(
+        x.double()
+    )
+    assert error.abs().max() < 1e-4
+
+
+def test_slices_are_resized_each_on_its_own():
+    x = torch.randn(2, 3, 4, 5, 6)
+    expected = functional.interpolate(x, (4, 10, 18), mode="trilinear")
+    torch.testing.assert_close(resize_slices(x, expected), expected)

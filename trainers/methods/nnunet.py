@@ -1,0 +1,91 @@
+"""nnU-Net's networks and recipe (Isensee et al. 2021), on the shared loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from autoseg.experiment_planning.plan import Configuration, Size
+from autoseg.networks.base import Network, NetworkSpec
+from autoseg.networks.blocks import doubling
+from autoseg.trainers.augmentation import Augmentation, is_flat
+from autoseg.trainers.base import TWO_D, Trainer
+from autoseg.trainers.budget import Budget
+from autoseg.trainers.sampling import HostTransform
+from autoseg.trainers.settings import Positive, Settings, Share
+
+
+@dataclass(frozen=True, kw_only=True)
+class nnUNetSettings(Settings):
+    rate: Positive = 0.01
+    foreground: Share = 0.33
+    residual: bool = False  # the residual encoder, with the patch and batch that suit it
+    width: Size = 32  # of the first level; it doubles up to 10 times this, in 2D up to 16 times
+
+
+class nnUNetTrainer(Trainer[nnUNetSettings]):
+    settings_type = nnUNetSettings
+    default_budget = Budget(steps=250_000)
+    gradient_clip = 12.0
+
+    def configure(self) -> Configuration:
+        if not self.settings.residual:
+            return self.reshaped()
+        sized = self.task.planned.sized(self.task.configuration, residual=True)
+        return self.reshaped(patch=sized.patch, batch=sized.batch)
+
+    def network(self) -> NetworkSpec:
+        levels, width = len(self.configuration.strides), self.settings.width
+        widest = width * (16 if self.task.configuration in TWO_D else 10)
+        residual = self.settings.residual
+        return self.spec(
+            "ResidualUNet" if residual else "PlainUNet",
+            kernels=self.configuration.kernels,
+            strides=self.configuration.strides,
+            widths=[min(w, widest) for w in doubling(width, levels)],
+            encoder_blocks=[1, 3, 4, *[6] * levels][:levels] if residual else [2] * levels,
+            decoder_blocks=[1 if residual else 2] * (levels - 1),
+        )
+
+    def optimiser(self, network: Network) -> torch.optim.Optimizer:
+        return torch.optim.SGD(
+            network.parameters(), self.settings.rate, 0.99,
+            weight_decay=3e-5, nesterov=True, fused=True,
+        )  # fmt: skip
+
+    def schedule(self, done: float) -> float:
+        return poly_decay(done)
+
+    def foreground_share(self) -> float:
+        """Whole places of the batch: one of two at batch 2."""
+        batch = self.configuration.batch
+        return 1 - round(batch * (1 - self.settings.foreground)) / batch
+
+    def head_weights(self, heads: int) -> Sequence[float]:
+        halving = [0.5**level for level in range(heads)]
+        return [weight / sum(halving) for weight in halving]
+
+    def augmentation(self) -> Augmentation:
+        depth, *plane = self.configuration.patch
+        if depth == 1 and max(plane) > 1.5 * min(plane):
+            degrees = 15
+        else:
+            degrees = 180 if self.flat else 30
+        return Augmentation(
+            rotation_chance=0.2, rotation_degrees=degrees, scaling_chance=0.2, scaling=(0.7, 1.4)
+        )
+
+    def host_transform(self) -> HostTransform:
+        # batchgenerators takes a second to import, which other trainers should not pay.
+        from autoseg.trainers.methods.nnunet_intensities import IntensityTransforms
+
+        masked = [index for index, channel in enumerate(self.plan.channels) if channel.masked]
+        return IntensityTransforms(self.flat and self.configuration.patch[0] > 1, masked)
+
+    @property
+    def flat(self) -> bool:
+        return is_flat(self.configuration.patch, self.configuration.spacing_mm)
+
+
+def poly_decay(done: float) -> float:
+    return (1 - done) ** 0.9
