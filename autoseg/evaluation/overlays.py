@@ -1,4 +1,4 @@
-"""Slices of a scan with the reference in green, the prediction in red and their overlap in yellow."""
+"""Slices of a scan: the reference in green, the prediction in red, their overlap in yellow."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,9 +85,14 @@ def choose_view(scene: Scene, axis: int, pixels: int, *, zoom: bool = True) -> V
         side_mm = max(MARGIN * ((high - low) * spacing).max(), MIN_VOXELS * spacing.min())
         size = np.minimum(np.ceil(side_mm / spacing).astype(int), shape)
         start = np.clip((low + high - size) // 2, 0, shape - size)
-    height, width = np.ceil(pixels * (size * spacing / (size * spacing).max())).astype(int).tolist()
     (top, left), (bottom, right) = start.tolist(), (start + size).tolist()
-    return View(axis, index, (left, top, right, bottom), (width, height))
+    return View(axis, index, (left, top, right, bottom), fit_pixels(size * spacing, pixels))
+
+
+def fit_pixels(extent_mm: np.ndarray, longest: int) -> tuple[int, int]:
+    """The width and height of a picture of (rows, columns) that is to scale."""
+    height, width = np.ceil(longest * (extent_mm / extent_mm.max())).astype(int).tolist()
+    return width, height
 
 
 def draw_view(
@@ -109,10 +114,9 @@ def draw_view(
         picture, np.asarray(Image.fromarray(kinds).resize(view.pixels, Image.Resampling.NEAREST))
     )
     if len(scene.axes) == 3:
-        pen, (above, beside) = ImageDraw.Draw(picture), SIDES[view.axis]
-        style = {"font": font(14), "stroke_width": 1, "stroke_fill": "black"}
-        pen.text((picture.width / 2, 3), above, "white", anchor="ma", **style)
-        pen.text((4, picture.height / 2), beside, "white", anchor="lm", **style)
+        pen, places = ImageDraw.Draw(picture), ((picture.width / 2, 11), (10, picture.height / 2))
+        for place, side in zip(places, SIDES[view.axis], strict=True):
+            pen.text(place, side, "white", font(15), "mm", stroke_width=1, stroke_fill="black")
     return picture
 
 

@@ -52,8 +52,8 @@ def pair_cases(
 def find_labels(reference: Path, given: str | Path | None) -> Labels | None:
     """From the dataset.json given, else from one in the references' folder or its parent."""
     folder = _folder(reference)
-    beside = [path for at in (folder, folder.parent) if (path := at / "dataset.json").exists()]
-    path = Path(given) if given else next(iter(beside), None)
+    beside = (at / "dataset.json" for at in (folder, folder.parent))
+    path = Path(given) if given else next(filter(Path.exists, beside), None)
     return None if path is None else labels_from_json(read_json(path), path)
 
 

@@ -146,10 +146,10 @@ def _compare_metric(
 def _check_references(entries: Sequence[Entry], cases: Sequence[str]) -> None:
     """Label maps that were corrected between two runs would make their scores incomparable."""
     for entry, case in itertools.product(entries, cases):
-        first = entries[0].scores[case][0]
-        for own in entry.scores[case]:
-            same = [s.label for s in first] == [s.label for s in own]
-            if not (same and np.allclose(*([s.reference_ml for s in row] for row in (first, own)))):
+        first = {score.label: score.reference_ml for score in entries[0].scores[case][0]}
+        for fold in entry.scores[case]:
+            own = {score.label: score.reference_ml for score in fold}
+            if [*own] != [*first] or not np.allclose([*own.values()], [*first.values()]):
                 raise InputError(
                     f"{entries[0].method} and {entry.method} were scored against different label "
                     f"maps of {case}. Validate the older run again with autoseg_train --val, or "

@@ -36,8 +36,12 @@ class Comparison:
     title: str
     folder: Path
     tables: Sequence[Table]
-    notes: Sequence[str] = ()
-    metrics: Sequence[str] = tuple(METRICS)  # those shown; the CSV files have all
+    notes: Sequence[str]
+    metrics: Sequence[str]  # those shown; the CSV files have all
+
+    @property
+    def page(self) -> Path:
+        return self.folder / PAGE
 
     def __str__(self) -> str:
         parts = [f"# {markdown_text(self.title)}"]
@@ -100,7 +104,7 @@ def write_comparison(comparison: Comparison, pictures: Sequence[Picture]) -> Non
     write_csv(folder / "paired_tests.csv", tests)
     write_text(folder / "comparison.md", f"{comparison}\n")
     write_page(
-        folder / PAGE,
+        comparison.page,
         PAGE,
         title=comparison.title,
         notes=comparison.notes,
