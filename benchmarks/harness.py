@@ -1,11 +1,13 @@
 """Timing whole processes, and printing what was found."""
 
+import argparse
 import os
+import platform
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ import psutil
 from autoseg.evaluation.tables import markdown_table
 
 SAMPLE_EVERY_S = 0.1
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 Word = str | int | float | Path
 
 
@@ -33,6 +36,28 @@ class Row:
     peer: Measure | None = None
     target: str = ""
     note: str = ""
+
+
+def add_options(parser: argparse.ArgumentParser, sections: Collection[str]) -> None:
+    parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
+    parser.add_argument(
+        "--work",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "autoseg_benchmarks"),
+        help="keeps what is not timed from run to run (default: %(default)s)",
+    )
+
+
+def machine() -> str:
+    """A line that says what the figures were measured on."""
+    import torch
+
+    from autoseg.device import choose_hardware
+
+    return (
+        f"{CORES} {platform.machine()} cores with {torch.backends.cpu.get_cpu_capability()}, "
+        f"torch {torch.__version__}, {choose_hardware('cpu')}"
+    )
 
 
 def autoseg(command: str, *arguments: Word) -> list[Word]:
@@ -95,3 +120,12 @@ def _cell(found: Measure | None) -> str:
         return ""
     seconds = f"{found.seconds:.{1 if found.seconds >= 10 else 2}f} s"
     return seconds if found.peak_gb is None else f"{seconds}, {found.peak_gb:.2f} GB"
+
+
+def report(rows: Iterable[Row], ours: str = "autoseg", peer: str = "peer") -> None:
+    """Print the table, and each row as it comes, so that a late failure loses nothing."""
+    done = []
+    for row in rows:
+        done.append(row)
+        print(table([row]).splitlines()[-1], file=sys.stderr, flush=True)
+    print(f"{machine()}\n\n{table(done, ours, peer)}")

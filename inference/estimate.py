@@ -9,12 +9,11 @@ import torch
 
 from autoseg import ranks
 from autoseg.device import Hardware
-from autoseg.experiment_planning.fingerprint import CaseFacts
-from autoseg.inference.card import ModelCard
+from autoseg.experiment_planning.facts import CaseFacts
+from autoseg.experiment_planning.fingerprint import shape_at
 from autoseg.inference.model import Model
 from autoseg.inference.runner import Runner
 from autoseg.inference.tiling import plan_tiles
-from autoseg.volumes.resample import resampled_shape
 
 # The host's share, on a server core: reading, resampling, scoring and the report.
 FIXED_SECONDS = 1.5
@@ -45,7 +44,8 @@ def _network_seconds(
 ) -> tuple[float, float]:
     """For all tiles of all cases, without and with mirroring, from the time of one batch."""
     card, runner = model.card, Runner(model, hardware)
-    tilings = [plan_tiles(card, _network_shape(card, case)) for case in cases]
+    grid = card.preprocessing.transpose, card.preprocessing.spacing_mm
+    tilings = [plan_tiles(card, shape_at(case, *grid)) for case in cases]
     voxels = [math.prod(axis.tile * len(axis.starts) for axis in axes) for axes in tilings]
     typical = tilings[np.argsort(voxels)[len(voxels) // 2]]
     tile = tuple(axis.tile for axis in typical)
@@ -53,15 +53,6 @@ def _network_seconds(
     tiles = torch.zeros(batch, card.network.arguments["in_channels"], *tile)
     plain = _time_call(runner, tiles) * sum(voxels) / (batch * math.prod(tile))
     return plain, plain * len(runner.flips(mirror=True))
-
-
-def _network_shape(card: ModelCard, case: CaseFacts) -> tuple[int, ...]:
-    shape, old = (
-        [values[axis] for axis in card.preprocessing.transpose]
-        for values in (case.shape, case.spacing_mm)
-    )
-    new = [wanted or own for wanted, own in zip(card.preprocessing.spacing_mm, old, strict=True)]
-    return resampled_shape(shape, old, new)
 
 
 @torch.inference_mode()

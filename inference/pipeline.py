@@ -10,7 +10,10 @@ from autoseg import ranks
 from autoseg.errors import InputError
 from autoseg.progress import track
 
-Item, Read, Made, Result = TypeVar("Item"), TypeVar("Read"), TypeVar("Made"), TypeVar("Result")
+Item = TypeVar("Item")
+Read = TypeVar("Read")
+Made = TypeVar("Made")
+Result = TypeVar("Result")
 MAX_THREADS = 4  # on each side of the network; each holds one scan
 
 

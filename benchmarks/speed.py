@@ -1,0 +1,95 @@
+"""autoseg beside nnU-Net on this machine's CPU, as whole processes.
+
+python -m benchmarks.speed --peer PYTHON --data DIR [--only SECTION ...]
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from benchmarks.bench import CHEST, FOLDERS, HIPPOCAMPUS, Bench, set_up
+from benchmarks.harness import Measure, Row, Word, autoseg, measure, report
+from benchmarks.peer import link_images
+
+AUTO_TIME = "5m"  # Auto sizes its network by its time, so this bears on prediction too
+
+
+def planning(bench: Bench) -> Iterator[Row]:
+    for number, name in FOLDERS.items():
+        root = bench.scratch("planning")
+        ours = measure(autoseg("plan_and_preprocess", "-d", bench.raw(number), "--root", root))
+        note = f"largest process {ours.largest_gb:.2f} GB"
+        yield Row(f"Planning and preprocessing {name}", ours, bench.peer.plan(number), "8x", note)
+
+
+def nnunet_weights_small(bench: Bench) -> Iterator[Row]:
+    yield _with_nnunet_weights(bench, HIPPOCAMPUS, 52, "52 hippocampi")
+
+
+def nnunet_weights_chest(bench: Bench) -> Iterator[Row]:
+    yield _with_nnunet_weights(bench, CHEST, 1, "a chest CT")
+
+
+def auto_small(bench: Bench) -> Iterator[Row]:
+    return _with_auto(bench, HIPPOCAMPUS, 260, "260 hippocampi", "8x in less memory")
+
+
+def auto_chest(bench: Bench) -> Iterator[Row]:
+    return _with_auto(bench, CHEST, 1, "a chest CT", "20x in less memory")
+
+
+def _with_nnunet_weights(bench: Bench, number: int, count: int, what: str) -> Row:
+    model = bench.peer.untrained_model(number)
+    return Row(
+        f"Predicting {what} with nnU-Net's weights, unmirrored",
+        _predict(bench, number, count, "-m", model, "--no-tta"),
+        _peer_predict(bench, number, count),
+        "2x with bfloat16, else 1.5x",
+    )
+
+
+def _with_auto(bench: Bench, number: int, count: int, what: str, target: str) -> Iterator[Row]:
+    root, raw = bench.work / "auto", bench.raw(number)
+    # Both commands leave finished work alone.
+    measure(autoseg("plan_and_preprocess", "-d", raw, "--root", root))
+    measure(
+        autoseg(
+            "train", raw, "3d", "Auto", 0, "--time", AUTO_TIME, "--device", "cpu", "--root", root
+        )
+    )
+    for way, options in {"unmirrored": ["--no-tta"], "as validation chose": []}.items():
+        ours = _predict(bench, number, count, "-d", raw, "--root", root, *options)
+        peer = _peer_predict(bench, number, count)
+        yield Row(f"Predicting {what} with Auto, {way}", ours, peer, target, "nnU-Net unmirrored")
+
+
+def _predict(bench: Bench, number: int, count: int, *options: Word) -> Measure:
+    images, output = _images(bench, number, count), bench.scratch("masks")
+    return measure(autoseg("predict", "-i", images, "-o", output, "--device", "cpu", *options))
+
+
+@cache  # a chest CT takes nnU-Net many minutes, and two sections need it
+def _peer_predict(bench: Bench, number: int, count: int) -> Measure:
+    return bench.peer.predict(number, _images(bench, number, count), bench.scratch("peer_masks"))
+
+
+def _images(bench: Bench, number: int, count: int) -> Path:
+    return link_images(list(bench.dataset(number).train.values())[:count], bench.scratch("images"))
+
+
+SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
+    "planning": planning,
+    "nnunet-weights-small": nnunet_weights_small,
+    "nnunet-weights-chest": nnunet_weights_chest,
+    "auto-small": auto_small,
+    "auto-chest": auto_chest,
+}
+
+
+def main() -> None:
+    bench, sections = set_up(__doc__, SECTIONS)
+    report(row for name in sections for row in SECTIONS[name](bench))
+
+
+if __name__ == "__main__":
+    main()
