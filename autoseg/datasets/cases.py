@@ -96,6 +96,12 @@ def name_fault(name: str, source: object) -> str | None:
     return f"{source}: the case name {reprlib.repr(name)} {cause}. Rename it."
 
 
+def count_channel_files(scans: Iterable[Path], names: Collection[str]) -> int:
+    """With no channels declared, numbered files are channels if their case is among `names`."""
+    matches = [CHANNEL_SUFFIX.fullmatch(stem) for stem in map(stem_of, scans) if stem not in names]
+    return 1 + max((int(match[2]) for match in matches if match and match[1] in names), default=0)
+
+
 def group_channels(
     scans: Iterable[Path], channels: int, faults: list[str], whole: Collection[str] = ()
 ) -> dict[str, tuple[Path, ...]]:

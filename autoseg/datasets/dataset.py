@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoseg.datasets.cases import (
-    CHANNEL_SUFFIX,
     Case,
+    count_channel_files,
     find_masks,
     group_channels,
     list_scans,
@@ -60,10 +60,15 @@ def load_dataset(folder: Path, faults: list[str] | None = None) -> Dataset:
         read_description(path) if described else (Description(), None, None)
     )
     found: list[str] = []
-    channels = len(channel_names) if channel_names else _count_channel_files(folder)
+    channels = len(channel_names or ())
     if isinstance(description.dataset, dict):
         train = _listed_cases(description.dataset, path, found)
+        channels = channels or max((len(case.images) for case in train.values()), default=1)
     else:
+        _check_training_folders(folder)
+        channels = channels or count_channel_files(
+            list_scans(folder / "imagesTr"), find_masks(folder / "labelsTr", [])
+        )
         train = _training_cases(folder, channels, found)
     # A case that was left out for a fault is not also missed in the count, or in the maps.
     all_read = not found
@@ -95,18 +100,7 @@ def load_dataset(folder: Path, faults: list[str] | None = None) -> Dataset:
     )
 
 
-def _count_channel_files(folder: Path) -> int:
-    """With no channels declared, numbered files are channels if a label map has their case."""
-    images, masks = folder / "imagesTr", folder / "labelsTr"
-    if not (images.is_dir() and masks.is_dir()):
-        return 1
-    names = find_masks(masks, [])
-    stems = [stem for stem in map(stem_of, list_scans(images)) if stem not in names]
-    matches = [match for match in map(CHANNEL_SUFFIX.fullmatch, stems) if match]
-    return 1 + max((int(match[2]) for match in matches if match[1] in names), default=0)
-
-
-def _training_cases(folder: Path, channels: int, faults: list[str]) -> dict[str, Case]:
+def _check_training_folders(folder: Path) -> None:
     for part in (folder / "imagesTr", folder / "labelsTr"):
         if not part.is_dir():
             raise InputError(
@@ -115,6 +109,9 @@ def _training_cases(folder: Path, channels: int, faults: list[str]) -> dict[str,
             )
         if not list_scans(part):
             raise no_scans(part)
+
+
+def _training_cases(folder: Path, channels: int, faults: list[str]) -> dict[str, Case]:
     cases = _cases(folder, "Tr", channels, faults)
     masks = set(map(stem_of, list_scans(folder / "labelsTr")))
     faults += [

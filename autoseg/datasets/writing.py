@@ -1,5 +1,6 @@
 """Making a raw data set so that it never looks complete too early, and never replaces another."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,12 +19,14 @@ def writing_dataset(folder: Path, origin: dict[str, Any]) -> Iterator[bool]:
 
     The body ends by writing a dataset.json with `origin` under that key.
     """
-    marker = folder / UNFINISHED
-    if _is_finished(folder, origin):
+    origin, marker = plain(origin), folder / UNFINISHED
+    if _earlier_origin(folder, origin) == origin and not marker.exists():
         yield False
         return
     with locked(folder):
-        _is_finished(folder, origin)  # another command may have come first
+        if _earlier_origin(folder, origin) != origin:  # an attempt with other options is void
+            for part in filter(Path.is_dir, visible(folder)):
+                shutil.rmtree(part)
         write_json(marker, {"origin": origin})
         for partial in folder.glob(f"*/{PARTIAL_PREFIX}*"):
             partial.unlink()
@@ -31,16 +34,20 @@ def writing_dataset(folder: Path, origin: dict[str, Any]) -> Iterator[bool]:
         marker.unlink()
 
 
-def _is_finished(folder: Path, origin: dict[str, Any]) -> bool:
-    """Refuses a folder that holds anything else."""
+def _earlier_origin(folder: Path, origin: dict[str, Any]) -> Any:
+    """Refuses all but an empty folder, this data set, or an unfinished one of the same source."""
     if not folder.exists() or not visible(folder):
-        return False
+        return None
     unfinished = (folder / UNFINISHED).exists()
     record = folder / (UNFINISHED if unfinished else "dataset.json")
     data = read_json(record) if record.is_file() else None
-    if not isinstance(data, dict) or data.get("origin") != plain(origin):
+    earlier = data.get("origin") if isinstance(data, dict) else None
+    retry = (
+        unfinished and isinstance(earlier, dict) and earlier.get("source") == origin.get("source")
+    )
+    if earlier != origin and not retry:
         raise InputError(
             f"{folder} already holds {'an unfinished' if unfinished else 'a'} data set from other "
             "files or settings. Choose another number or place, or delete that folder."
         )
-    return not unfinished
+    return earlier

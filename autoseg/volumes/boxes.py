@@ -30,13 +30,14 @@ def bounding_box(array: np.ndarray) -> Box | None:
     """The smallest box on the last three axes that holds every nonzero value."""
     box: list[slice] = []
     for axis in range(array.ndim - 3, array.ndim):
-        array = np.moveaxis(array, axis, 0)
+        before = (slice(None),) * axis
+        first, last = 0, array.shape[axis] - 1
         # Most scans fill their grid, which two faces are enough to show.
-        if array[0].any() and array[-1].any():
-            box.append(slice(0, len(array)))
-        elif (filled := np.flatnonzero(array.any(axis=tuple(range(1, array.ndim))))).size:
-            box.append(slice(int(filled[0]), int(filled[-1]) + 1))
-        else:
-            return None
-        array = np.moveaxis(array[box[-1]], 0, axis)
+        if not (array[*before, first].any() and array[*before, last].any()):
+            filled = array.any(axis=(*range(axis), *range(axis + 1, array.ndim))).nonzero()[0]
+            if not filled.size:
+                return None
+            first, last = int(filled[0]), int(filled[-1])
+        box.append(slice(first, last + 1))
+        array = array[*before, box[-1]]
     return tuple(box)

@@ -49,7 +49,8 @@ def read(folder: Path) -> Volume:
 def read_header(path: Path, *, pixels: bool = False) -> Any:
     with decoding(path), warnings.catch_warnings(action="ignore"):
         header = pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
-    if "SOPClassUID" not in header:
+    # The instance's UID follows the class's, so the class is whole and tells what else to expect.
+    if "SOPClassUID" not in header or "SOPInstanceUID" not in header:
         raise damaged(path, "it is not DICOM, or is truncated")
     return header
 

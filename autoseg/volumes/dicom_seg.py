@@ -41,7 +41,6 @@ class HasStructures(Protocol):
 
 def write_segmentation(mask: np.ndarray, like: Volume, labels: HasStructures, path: Path) -> None:
     """Write the (Z, Y, X) label values `mask`, with a segment for each class or region in turn."""
-    sources = _sources(like)
     structures = labels.structures
     if all(len(structure.values) == 1 for structure in structures):
         pixels = np.zeros(mask.shape, np.min_scalar_type(len(structures)))
@@ -51,6 +50,7 @@ def write_segmentation(mask: np.ndarray, like: Volume, labels: HasStructures, pa
         pixels = np.stack([np.isin(mask, s.values) for s in structures], axis=-1)
     # The warnings are about the form of the patient's name and the like, which is not ours.
     with warnings.catch_warnings(action="ignore"), atomic(path) as partial:
+        sources = _sources(like)
         try:
             segmentation = hd.seg.Segmentation(
                 source_images=sources,

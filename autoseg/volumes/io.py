@@ -19,7 +19,7 @@ from autoseg.volumes.volume import Volume
 
 FORMATS = {
     **dict.fromkeys((".nii.gz", ".nii"), "nifti"),
-    **dict.fromkeys((".nrrd", ".nhdr", ".mha", ".mhd", ".gipl"), "itk"),
+    **dict.fromkeys((".nrrd", ".nhdr", ".mha", ".mhd"), "itk"),
     **dict.fromkeys((".png", ".bmp", ".tif", ".tiff"), "pictures"),
 }
 ENDINGS = tuple(FORMATS)

@@ -1,17 +1,20 @@
-"""NRRD, MetaImage and GIPL files, and SimpleITK images in memory."""
+"""NRRD and MetaImage files, and SimpleITK images in memory."""
 
+import errno
+import math
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
 from autoseg.volumes.checks import check_affine, check_size
+from autoseg.volumes.itk_payload import check_payload
 from autoseg.volumes.volume import LPS, REVERSE, Volume
 
 READERS = {
-    ".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO",
-    ".gipl": "GiplImageIO",
-}  # fmt: skip
+    **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
+    **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
+}
 
 
 def read(path: Path) -> Volume:
@@ -19,13 +22,20 @@ def read(path: Path) -> Volume:
     reader.SetImageIO(READERS[path.suffix.lower()])
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
-    size = reader.GetSize()
-    check_size(size[:3], int(np.prod(size[3:])) * reader.GetNumberOfComponents(), path)
+    size, components = reader.GetSize(), reader.GetNumberOfComponents()
+    check_size(size[:3], math.prod(size[3:]) * components, path)
+    component_bytes = sitk.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
+    check_payload(path, math.prod(size), components * component_bytes)
     return from_image(reader.Execute(), path)
 
 
 def write(volume: Volume, path: Path) -> None:
-    sitk.WriteImage(to_image(volume), str(path), useCompression=True, compressionLevel=1)
+    lower = path.with_suffix(path.suffix.lower())  # or ITK would choose another name
+    try:
+        sitk.WriteImage(to_image(volume), str(lower), useCompression=True, compressionLevel=1)
+    except RuntimeError as error:
+        raise OSError(errno.EIO, "ITK could not write it") from error
+    lower.replace(path)
 
 
 def from_image(image: sitk.Image, source: Path | None = None) -> Volume:

@@ -1,0 +1,1 @@
+"""From scans as they were downloaded or exported to a raw data set."""
