@@ -1,5 +1,6 @@
 """Preprocessed cases on disk. A folder is keyed by the preprocessing, an entry by its raw files."""
 
+import atexit
 import os
 import platform
 import shutil
@@ -52,6 +53,7 @@ def cache_cases(
         (c.name, c.images): c for group in case_groups(planned.dataset) for c in group.values()
     }
     originals = [known[case.name, case.images] for case in cases]
+    _claim(cache_folder(planned, preprocessing))
     with Workers(len(preprocessing.channels), shared=True) as workers:
         entries = fill_cache(planned, preprocessing, originals, workers)
     return [
@@ -70,7 +72,6 @@ def fill_cache(
         found = {case: read_entry(case.name, paths[case]) for case in cases}
         return {case: e for case, e in found.items() if e and e.source == stamp(case)}
 
-    _claim(folder)
     faults = []
     with held(folder, wait=True):
         entries = ranks.on_first(current)
@@ -123,6 +124,7 @@ def _claim(folder: Path) -> None:
     if not (folder in _claims and path.exists()):
         _claims[folder] = FileLock(path, thread_local=False)
         _claims[folder].acquire()
+        atexit.register(path.unlink, missing_ok=True)
 
 
 def _own_claim() -> str:

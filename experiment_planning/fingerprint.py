@@ -1,12 +1,13 @@
 """The facts of every case of a data set. Only files that have changed are read again."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import xxhash
 from pydantic_core import to_json
 
 from autoseg.datasets.cases import Case
@@ -30,6 +31,7 @@ class Fingerprint(Record):
     cases: dict[str, CaseFacts] = field(default_factory=dict)
     unlabelled: dict[str, CaseFacts] = field(default_factory=dict)
     test: dict[str, CaseFacts] = field(default_factory=dict)
+    checksum: str = field(default="", compare=False)  # of the rest, when stored
 
     def groups(self) -> tuple[dict[str, CaseFacts], ...]:
         """In the order of `case_groups`."""
@@ -65,15 +67,21 @@ def declared_channels(dataset: Dataset) -> int | None:
 
 
 def read_fingerprint(folder: Path) -> Fingerprint:
-    """The stored one. It only saves time, so one that is missing or unusable counts as empty."""
+    """The stored one. It only saves time, so one that is missing or altered counts as empty."""
     try:
-        return read_record(Fingerprint, folder / FINGERPRINT)
+        stored = read_record(Fingerprint, folder / FINGERPRINT)
     except (FileNotFoundError, InputError):
         return Fingerprint()
+    return stored if stored.checksum == _checksum(stored) else Fingerprint()
 
 
 def write_fingerprint(folder: Path, fingerprint: Fingerprint) -> None:
-    write_text(folder / FINGERPRINT, to_json(fingerprint).decode() + "\n")
+    stored = replace(fingerprint, checksum=_checksum(fingerprint))
+    write_text(folder / FINGERPRINT, to_json(stored).decode() + "\n")
+
+
+def _checksum(fingerprint: Fingerprint) -> str:
+    return xxhash.xxh3_64_hexdigest(to_json(replace(fingerprint, checksum="")))
 
 
 def survey(

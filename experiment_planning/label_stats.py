@@ -11,6 +11,7 @@ from autoseg.volumes.boxes import Box, bounding_box, slabs
 
 LOCATIONS = 10_000  # kept of each class, at least
 SPARSEST_STEP = 100  # so at least 1% of a large one
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ def _sample(indices: np.ndarray, box: Box, count: int, test: np.ufunc, index: in
     part = indices[box]
     picks, plane = [], math.prod(part.shape[1:])
     for rows in slabs(part.shape):
-        picks.append(np.flatnonzero(test(part[rows], index))[::step] + rows.start * plane)
+        found = np.flatnonzero(test(part[rows], index))
+        if step > 1:  # not every nth, which could fall in step with the rows
+            spread = np.arange(-(-len(found) // step)) * GOLDEN_RATIO % 1
+            found = found[(spread * len(found)).astype(int)]
+        picks.append(found + rows.start * plane)
     voxels = np.stack(np.unravel_index(np.concatenate(picks), part.shape), axis=1)
     return voxels + [side.start for side in box]

@@ -16,6 +16,7 @@ Millimetres = Annotated[float, Field(gt=0, le=10_000)]
 Shape = tuple[Size, Size, Size]
 Spacing = tuple[Millimetres | None, Millimetres, Millimetres]  # None: slices stay as they are
 
+LEAST_MEMORY_GB, MOST_MEMORY_GB = 0.1, 1024
 ALIASES = {"3d_fullres": "3d", "3d_cascade_fullres": "3d_cascade"}  # nnU-Net's spellings
 
 
@@ -99,7 +100,7 @@ class Plan(Record):
     configurations: dict[str, Configuration]  # 3d, 2d, and for large scans 3d_lowres, 3d_cascade
     folds: Annotated[int, Field(ge=1)]
     preset: str | None = None
-    memory_gb: Annotated[float, Field(gt=0)] = 8.0
+    memory_gb: Annotated[float, Field(ge=LEAST_MEMORY_GB, le=MOST_MEMORY_GB)] = 8.0
     reasons: dict[str, str] = field(default_factory=dict)
     as_planned: dict[str, Any] = field(default_factory=dict)  # the planner's values, to see edits
     asked: tuple[Literal["folds", "transpose"], ...] = ()  # set by the user, so never planned anew

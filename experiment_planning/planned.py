@@ -33,6 +33,7 @@ from autoseg.experiment_planning.splits import (
 from autoseg.experiment_planning.workers import Workers
 from autoseg.files import locked
 from autoseg.progress import log
+from autoseg.records import plain
 
 
 @dataclass(frozen=True)
@@ -122,9 +123,12 @@ def plan_faults(
             f"set has {list(names)}. {again}"
         )
     pairs = list(fingerprint.paired(dataset))
-    if dataset.labels not in (None, planned.labels):
+    declared = dataset.labels
+    if declared and (declared != planned.labels or declared.ignore != plan.labels.ignore):
         yield f'The "labels" in {dataset.folder / "dataset.json"} are not those of {path}. {again}'
     else:
         yield from undeclared_labels(pairs, plan.labels, path)
-    for spacing in {configuration.spacing_mm for configuration in plan.configurations.values()}:
-        yield from oversized(pairs, plan.transpose, spacing)
+    for name, configuration in plan.configurations.items():
+        spacing = configuration.spacing_mm
+        for fault in oversized(pairs, plan.transpose, spacing)[:3]:
+            yield f'{path}: "configurations.{name}.spacing_mm" is {plain(spacing)}. {fault}'

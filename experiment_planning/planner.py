@@ -31,13 +31,16 @@ class Options:
 
 
 def make_plan(dataset: Dataset, fingerprint: Fingerprint, options: Options) -> Plan:
-    """Everything but the folds, which are decided with the splits."""
+    """All but the number of folds, which comes with the splits."""
     preset = find_preset(options.preset) if options.preset else None
     reasons: Reasons = {}
     labels = dataset.labels or labels_by_value(values_found(fingerprint))
     channels = _channels(dataset, fingerprint, preset, reasons)
-    transpose = options.transpose or choose_transpose(fingerprint)
-    how = "as set in plans.json" if options.transpose else "the axis across the slices comes first"
+    natural = choose_transpose(fingerprint)
+    transpose = options.transpose or natural
+    how = (
+        "as set in plans.json" if transpose != natural else "the axis across the slices comes first"
+    )
     reasons["transpose"] = f"{how}: {', '.join(AXIS_NAMES[axis] for axis in transpose)}"
     sizer = Sizer.of(fingerprint, transpose, labels, options.memory_gb)
     mirror_axes = _mirror_axes(fingerprint, labels, transpose, preset, reasons)
@@ -53,6 +56,7 @@ def make_plan(dataset: Dataset, fingerprint: Fingerprint, options: Options) -> P
         preset=options.preset,
         memory_gb=options.memory_gb,
         reasons=reasons,
+        asked=("folds",) * bool(options.folds) + ("transpose",) * (transpose != natural),
     )
 
 

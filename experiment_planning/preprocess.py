@@ -92,7 +92,7 @@ def size_fault(source: object, shape: Sequence[int], spacing: Sequence[float | N
     return (
         f"{source} would have {dimensions(shape)} voxels at a spacing of "
         f"{dimensions(spacing)} mm, over the limit of {MAX_VOXELS:,} voxels. "
-        "Check that the voxel size in its header is right and in mm, or crop the scan."
+        "Check that this spacing and the one in its header are right and in mm, or crop the scan."
     )
 
 

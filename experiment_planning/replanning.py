@@ -45,6 +45,8 @@ def choose_options(
         preset or earlier.preset,
         asked.get("transpose"),
     )
+    if options.folds == 1:
+        raise InputError(f'{path}: "folds" is 1, but must be at least 2. Correct it.')
     edits = edited_parts(earlier)
     derived_from = (options.memory_gb, options.preset, earlier.transpose)
     if edits and derived_from != (planned.memory_gb, planned.preset, planned.transpose):
@@ -72,18 +74,17 @@ def choose_splits(
     dataset: Dataset, path: Path, earlier: Plan | None, options: Options, overwrite: bool
 ) -> tuple[Splits, Path, str]:
     """The splits, the file that answers for them, and the reason."""
-    if path.exists() and not overwrite:
-        splits, source = read_splits(path), path
-        if earlier is None or digest(splits) != earlier.splits_digest:
-            _check_count(splits, source, options, "discard it with --overwrite")
-            return splits, source, f"as written by hand in {path.name}"
+    stored = read_splits(path) if path.exists() and not overwrite else None
     if theirs := find_nnunet_splits(dataset):
-        splits = read_splits(theirs)
-        _check_count(splits, theirs, options, "remove that file")
-        return splits, theirs, f"as in nnU-Net's {theirs.name}"
-    preset = find_preset(options.preset) if options.preset else None
-    splits, reason = make_splits(dataset, options.folds, preset)
-    return splits, dataset.folder, reason
+        splits, source, reason = read_splits(theirs), theirs, f"as in nnU-Net's {theirs.name}"
+    else:
+        preset = find_preset(options.preset) if options.preset else None
+        (splits, reason), source = make_splits(dataset, options.folds, preset), dataset.folder
+    if stored and stored != splits and (earlier is None or digest(stored) != earlier.splits_digest):
+        _check_count(stored, path, options, "discard it with --overwrite")
+        return stored, path, f"as written by hand in {path.name}"
+    _check_count(splits, source, options, "remove that file")
+    return splits, source, reason
 
 
 def _check_count(splits: Splits, source: Path, options: Options, way_out: str) -> None:

@@ -1,7 +1,9 @@
 """Check a raw data set, plan for it and fill the cache."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autoseg import ranks
@@ -17,7 +19,13 @@ from autoseg.experiment_planning.fingerprint import (
     survey,
     write_fingerprint,
 )
-from autoseg.experiment_planning.plan import Plan, dimensions
+from autoseg.experiment_planning.plan import (
+    LEAST_MEMORY_GB,
+    MOST_MEMORY_GB,
+    Plan,
+    Preprocessing,
+    dimensions,
+)
 from autoseg.experiment_planning.plan_file import PLANS, read_plan, settle, write_plan
 from autoseg.experiment_planning.planned import Planned, plan_faults
 from autoseg.experiment_planning.planner import Options, choose_transpose, make_plan
@@ -31,12 +39,11 @@ from autoseg.experiment_planning.replanning import (
 from autoseg.experiment_planning.report import REPORT, write_report
 from autoseg.experiment_planning.scans import KEPT_BYTES
 from autoseg.experiment_planning.sizing import target_spacing
-from autoseg.experiment_planning.splits import SPLITS, split_faults, write_splits
+from autoseg.experiment_planning.splits import SPLITS, Splits, split_faults, write_splits
 from autoseg.experiment_planning.workers import Workers, held
 from autoseg.progress import log
 from autoseg.records import digest
-
-MEMORY_GB = (0.1, 1024)
+from autoseg.volumes.folders import visible
 
 
 def plan_and_preprocess(
@@ -61,25 +68,18 @@ def plan_and_preprocess(
     data = load_dataset(workspace.find(dataset), faults)
     folder = workspace.preprocessed(data.name)
     workers = Workers(declared_channels(data), shared=True, room=KEPT_BYTES)
-    with held(folder, wait=False), workers:
+    with held(folder, wait=False), _removed_if_empty(folder), workers:
         earlier = read_plan(folder / PLANS) if (folder / PLANS).exists() and not overwrite else None
         options = choose_options(earlier, folder / PLANS, folds, memory_gb, preset)
         known = ranks.on_first(lambda: read_fingerprint(folder))
         fingerprint = survey(data, known, workers, faults)
-        planned = ranks.on_first(
-            lambda: _plan(workspace, data, fingerprint, earlier, options, overwrite, faults)
-        )
-        plan = planned.plan
-        names = configurations or [
-            "3d" if "3d" in plan.configurations else next(iter(plan.configurations))
-        ]
-        wanted = dict.fromkeys(plan.preprocessing(plan.configuration(name)) for name in names)
-        ranks.on_first(lambda: _tidy_and_report(planned))
-        for preprocessing in wanted:
-            cases = [*data.train.values(), *data.unlabelled.values()]
+        job = _Job(workspace, data, fingerprint, earlier, options, configurations, overwrite)
+        planned = ranks.on_first(lambda: job.plan(faults))
+        cases = [*data.train.values(), *data.unlabelled.values()]
+        for preprocessing in job.wanted(planned.plan):
             fill_cache(planned, preprocessing, cases, workers)
     _announce(planned)
-    return plan
+    return planned.plan
 
 
 def _check_arguments(folds: int | None, memory_gb: float | None, preset: str | None) -> None:
@@ -87,65 +87,90 @@ def _check_arguments(folds: int | None, memory_gb: float | None, preset: str | N
         raise InputError(
             f"--folds is {folds}, but must be at least 2. To use every case, train the fold `all`."
         )
-    if memory_gb is not None and not MEMORY_GB[0] <= memory_gb <= MEMORY_GB[1]:
-        raise InputError(f"--memory is {memory_gb:g}. Give {MEMORY_GB[0]} to {MEMORY_GB[1]} GB.")
+    if memory_gb is not None and not LEAST_MEMORY_GB <= memory_gb <= MOST_MEMORY_GB:
+        raise InputError(
+            f"--memory is {memory_gb:g}. Give {LEAST_MEMORY_GB} to {MOST_MEMORY_GB} GB."
+        )
     if preset is not None:
         find_preset(preset)
 
 
-def _plan(
-    workspace: Workspace,
-    dataset: Dataset,
-    fingerprint: Fingerprint,
-    earlier: Plan | None,
-    options: Options,
-    overwrite: bool,
-    faults: list[str],
-) -> Planned:
-    """Nothing is written unless all is well, and all that is not is named at once."""
-    folder = workspace.preprocessed(dataset.name)
-    complete = len(fingerprint.cases) == len(dataset.train) and not faults
-    faults = faults + dataset_faults(dataset, fingerprint)
-    if fingerprint.cases:
+@contextmanager
+def _removed_if_empty(folder: Path) -> Iterator[None]:
+    """A data set that is refused leaves no folder behind."""
+    try:
+        yield
+    except InputError:
+        if ranks.rank() == 0 and not visible(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+@dataclass(frozen=True)
+class _Job:
+    workspace: Workspace
+    dataset: Dataset
+    fingerprint: Fingerprint
+    earlier: Plan | None
+    options: Options
+    configurations: Sequence[str] | None
+    overwrite: bool
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.preprocessed(self.dataset.name)
+
+    def wanted(self, plan: Plan) -> list[Preprocessing]:
+        default = "3d" if "3d" in plan.configurations else next(iter(plan.configurations))
+        return [plan.preprocessing(plan.configuration(n)) for n in self.configurations or [default]]
+
+    def plan(self, faults: list[str]) -> Planned:
+        """Decide everything, and write it only once all of it holds."""
+        dataset, fingerprint, path = self.dataset, self.fingerprint, self.folder / PLANS
+        splits, by_hand, reason = self._checked_splits(faults)
+        if self.options.preset:
+            raise_faults(list(preset_faults(dataset, fingerprint, self.options.preset)))
+        if not self.overwrite:
+            check_trained_folds(splits, self.folder / SPLITS, self.workspace.results(dataset.name))
+        fresh = make_plan(dataset, fingerprint, self.options)
+        fresh = replace(
+            fresh,
+            folds=len(splits),
+            reasons=fresh.reasons | {"folds": reason},
+            splits_digest="" if by_hand else digest(splits),
+        )
+        stored = carry_over(self.earlier, fresh, path)
+        plan = settle(stored, path)
+        raise_faults(list(plan_faults(plan, dataset, fingerprint, path)))
+        self.wanted(plan)
+
+        write_fingerprint(self.folder, fingerprint)
+        if not by_hand:
+            write_splits(self.folder / SPLITS, splits)
+        write_plan(path, stored)
+        planned = Planned(self.workspace, dataset, fingerprint, plan, splits)
+        remove_outdated(planned, [plan.preprocessing(c) for c in plan.configurations.values()])
+        write_report(planned)
+        return planned
+
+    def _checked_splits(self, found: list[str]) -> tuple[Splits, bool, str]:
+        """The splits, whether they are a user's, and the reason. Else every fault there is."""
+        dataset, fingerprint, path = self.dataset, self.fingerprint, self.folder / SPLITS
+        if not fingerprint.cases:
+            raise_faults(found)
         transpose, (spacing, _) = choose_transpose(fingerprint), target_spacing(fingerprint)
         pairs = list(fingerprint.paired(dataset))
+        faults = found + dataset_faults(dataset, fingerprint)
         faults += oversized(pairs, transpose, [spacing[axis] for axis in transpose])
-    try:
-        splits, source, reason = choose_splits(
-            dataset, folder / SPLITS, earlier, options, overwrite
-        )
-        faults += split_faults(splits, dataset, source, complete)
-    except InputError as error:
-        faults.append(str(error))
-    raise_faults(faults)
-    if options.preset:
-        raise_faults(list(preset_faults(dataset, fingerprint, options.preset)))
-    if not overwrite:
-        check_trained_folds(splits, folder / SPLITS, workspace.results(dataset.name))
-
-    fresh = make_plan(dataset, fingerprint, options)
-    by_hand = source == folder / SPLITS
-    fresh = replace(
-        fresh,
-        folds=len(splits),
-        reasons=fresh.reasons | {"folds": reason},
-        asked=tuple(key for key in ("folds", "transpose") if getattr(options, key)),
-        splits_digest="" if by_hand else digest(splits),
-    )
-    stored = carry_over(earlier, fresh, folder / PLANS)
-    plan = settle(stored, folder / PLANS)
-    raise_faults(list(plan_faults(plan, dataset, fingerprint, folder / PLANS)))
-    write_fingerprint(folder, fingerprint)
-    if not by_hand:
-        write_splits(folder / SPLITS, splits)
-    write_plan(folder / PLANS, stored)
-    return Planned(workspace, dataset, fingerprint, plan, splits)
-
-
-def _tidy_and_report(planned: Planned) -> None:
-    plan = planned.plan
-    remove_outdated(planned, [plan.preprocessing(c) for c in plan.configurations.values()])
-    write_report(planned)
+        try:
+            splits, source, reason = choose_splits(
+                dataset, path, self.earlier, self.options, self.overwrite
+            )
+            faults += split_faults(splits, dataset, source, complete=not found)
+        except InputError as error:
+            faults.append(str(error))
+        raise_faults(faults)
+        return splits, source == path, reason
 
 
 def _announce(planned: Planned) -> None:

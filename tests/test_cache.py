@@ -1,0 +1,125 @@
+import os
+import pickle
+import zipfile
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from filelock import FileLock
+
+from autoseg.errors import InputError
+from autoseg.experiment_planning.cache import cache_cases
+from autoseg.experiment_planning.label_stats import sample_locations
+from autoseg.experiment_planning.preprocess import preprocess
+from autoseg.volumes.io import read_channels, read_labels
+from tests.planning import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path, channels=("CT", "PET"), unlabelled=1, test=1)
+    project.plan()
+    return project
+
+
+def inodes(project):
+    return {path.name: path.stat().st_ino for path in project.folder.rglob("*.npz")}
+
+
+def test_an_entry_is_a_plain_npz_of_what_prediction_would_see(project):
+    planned, entry = project.load(), pickle.loads(pickle.dumps(project.cached()[0]))
+    volume = read_channels(planned.dataset.train["case_00"].images, 2)
+    expected, _ = preprocess(volume, planned.plan.preprocessing(planned.plan.configuration("3d")))
+    arrays, label = entry.open(), read_labels(project.label(0)).data[0]
+    with zipfile.ZipFile(entry.path) as archive, np.load(entry.path) as stored:
+        assert archive.testzip() is None
+        for image in (arrays.image, stored["image"]):
+            np.testing.assert_array_equal(image, expected.astype(np.float16))
+        np.testing.assert_array_equal(stored["label"], label)
+    np.testing.assert_array_equal(arrays.label, label)
+    for index in (1, 2):
+        np.testing.assert_array_equal(arrays.locations[index], np.argwhere(label == index))
+    assert arrays.image.ctypes.data % 64 == 0
+
+
+def test_open_entries_hold_no_descriptor_once_dropped(project):
+    entries, before = project.cached(), psutil.Process().num_fds()
+    assert sum(entry.open().label.any() for entry in entries * 50) == 300
+    assert psutil.Process().num_fds() <= before
+
+
+def test_locations_spread_over_large_classes_and_skip_ignored_voxels():
+    label = np.zeros((60, 100, 100), np.uint8)
+    label[5:, 10:90, 20:], label[:5] = 1, 2
+    locations = sample_locations(label, ignore_index=2)
+    assert list(locations) == [0, 1]
+    assert 10_000 <= len(locations[1]) < 11_000
+    assert set(label[tuple(locations[1].T)]) == {1}
+    assert set(label[tuple(locations[0].T)]) == {0, 1}
+    np.testing.assert_allclose(locations[1].mean(0), np.argwhere(label == 1).mean(0), atol=1)
+
+
+def test_an_ignore_label_becomes_the_last_index(tmp_path):
+    project = Project(tmp_path, cases=2)
+    with project.edit("dataset.json") as description:
+        description["labels"]["ignore"] = 3
+    with project.voxels(project.label(0)) as data:
+        data[:2] = 3
+    assert project.plan().channels[0].low > -500  # the ignored air is no foreground
+    arrays = project.cached()[0].open()
+    assert (arrays.label[..., :2] == 3).all()
+    assert len(arrays.locations[0]) == 12 * 20 * 14
+
+
+def test_only_changed_cases_are_redone(project):
+    before, state = inodes(project), project.label(2).stat()
+    with project.voxels(project.label(2)) as data:
+        data[5, 0, 0] = 1
+    os.utime(project.label(2), ns=(state.st_atime_ns, state.st_mtime_ns))
+    project.plan()
+    assert {name for name, _ in inodes(project).items() - before.items()} == {"case_02.npz"}
+    assert project.cached()[2].open().label[0, 0, 5] == 1
+
+
+def test_a_stale_or_damaged_entry_is_never_used(project):
+    first, second, *_ = project.cached()
+    with project.voxels(project.label(0)) as data:
+        data[5, 0, 0] = 2
+    second.path.write_bytes(second.path.read_bytes()[:-300])
+    fresh = project.cached()
+    assert fresh[0].open().label[0, 0, 5] == 2
+    assert fresh[1].open().label.any()
+    with pytest.raises(InputError, match="changed while in use"):
+        first.open()
+
+
+def test_cases_of_one_name_stay_apart_and_labels_can_be_hidden(project):
+    for path in list(project.raw.glob("*Ts/*")):
+        path.rename(path.with_name(path.name.replace("test", "case")))
+    planned = project.load()
+    dataset, plan = planned.dataset, planned.plan
+    train, test = dataset.train["case_00"], dataset.test["case_00"]
+    cases = [train, test, replace(train, label=None), dataset.unlabelled["extra_00"]]
+    arrays = [
+        c.open() for c in cache_cases(planned, plan.preprocessing(plan.configuration("3d")), cases)
+    ]
+    assert [np.array_equal(a.image, arrays[0].image) for a in arrays] == [True, False, True, False]
+    assert [a.label is None for a in arrays] == [False, False, True, True]
+    assert planned.facts(train) == planned.facts(cases[2]) != planned.facts(test)
+
+
+def test_old_entries_go_unless_another_command_uses_them(project):
+    planned = project.load()
+    coarse = replace(planned.plan.configuration("3d"), spacing_mm=(4, 2, 2))
+    (other,) = cache_cases(
+        planned, planned.plan.preprocessing(coarse), [planned.dataset.train["case_00"]]
+    )
+    for path in list(project.raw.glob("imagesUn/*")):
+        path.unlink()
+    with FileLock(other.path.with_name(".used-by-another")):
+        project.plan()
+    assert other.path.exists()
+    assert "extra_00.npz" not in inodes(project)
+    project.plan()
+    assert not other.path.parent.exists()
