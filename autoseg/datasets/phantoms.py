@@ -116,7 +116,7 @@ def _vessels(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     blood = np.zeros(shape)
     sides = np.repeat([-1, 1], 6)
     tips = np.outer(sides, (0, 0, 0.16))
-    headings = rng.normal(size=tips.shape) * (1.6, 1, 0.3) + np.outer(sides, (0, 0, 0.8))
+    headings = rng.normal(0, (1.6, 1, 0.3), (len(sides), 3)) + np.outer(sides, (0, 0, 0.8))
     for filled in (1.0, 0.8, 0.55):
         ends = tips + 0.27 * headings / np.linalg.norm(headings, axis=1, keepdims=True)
         points = np.linspace(tips, ends, max(shape) // 2).reshape(-1, 3)

@@ -14,7 +14,7 @@ from autoseg.volumes.volume import Volume
 MAX_CHANNELS = 256
 SPACING_RANGE_MM = (1e-7, 1e4)
 MAX_ORIGIN_MM = 1e9
-DEFLATE_RATIO = 1032  # the most that one byte of gzip or zlib data can expand to
+MAX_EXTRA_BYTES = 2**28  # of extensions before the voxels of a file, or of padding after them
 LABEL_SLACK = 1e-3
 
 

@@ -1,6 +1,6 @@
 """Whether a NRRD or MetaImage file holds all its voxels.
 
-ITK asks for the memory before it looks, and returns garbage for a damaged compressed MetaImage.
+ITK asks for the memory before it looks, and may return garbage for damaged compressed data.
 """
 
 import re
@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from isal import isal_zlib
 
-from autoseg.volumes.checks import DEFLATE_RATIO, damaged
+from autoseg.volumes.checks import MAX_EXTRA_BYTES, damaged
 
 CHUNK_BYTES = 2**14  # inflates to 17 MB at most
 ZLIB_OR_GZIP = 32 + isal_zlib.MAX_WBITS
@@ -23,14 +23,14 @@ def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
         raise damaged(path, f"its voxels are said to be in {name!r}, which is not one file there")
     stored, needed = file.stat().st_size - offset, voxels * voxel_bytes
     encoding = fields.get("encoding", "raw").lower()
-    if fields.get("compresseddata", "").lower().startswith(("t", "1")):
+    if encoding in ("gz", "gzip") or _is_true(fields.get("compresseddata", "false")):
         with file.open("rb") as stream:
             stream.seek(offset)
             whole = _inflates_to(stream, needed)
-    elif encoding == "raw" and fields.get("binarydata", "true").lower().startswith(("t", "1")):
+    elif encoding == "raw" and _is_true(fields.get("binarydata", "true")):
         whole = stored >= needed
-    else:  # text, or NRRD's gzip, whose checksum ITK verifies
-        whole = stored * DEFLATE_RATIO >= needed
+    else:  # numbers as text
+        whole = stored >= voxels
     if not whole:
         raise damaged(file, f"it is truncated, or does not hold the {voxels} voxels of its header")
 
@@ -48,8 +48,12 @@ def _text_header(path: Path) -> tuple[dict[str, str], int]:
         return fields, stream.tell()
 
 
+def _is_true(value: str) -> bool:
+    return value.lower().startswith(("t", "1"))
+
+
 def _inflates_to(stream: BinaryIO, needed: int) -> bool:
     inflater, size = isal_zlib.decompressobj(ZLIB_OR_GZIP), 0
-    while not inflater.eof and size <= needed and (chunk := stream.read(CHUNK_BYTES)):
+    while not inflater.eof and size <= needed + MAX_EXTRA_BYTES and (chunk := stream.read(CHUNK_BYTES)):
         size += len(inflater.decompress(chunk))
-    return inflater.eof and size == needed
+    return inflater.eof and size >= needed

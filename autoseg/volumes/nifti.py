@@ -1,6 +1,7 @@
 """NIfTI-1 and NIfTI-2 files: nibabel lays out the header, and ISA-L does the gzip."""
 
 import math
+import struct
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,16 +10,16 @@ from isal import igzip
 from nibabel.nifti1 import Nifti1Header, Nifti1Image, data_type_codes
 from nibabel.nifti2 import Nifti2Header, Nifti2Image
 
-from autoseg.volumes.checks import DEFLATE_RATIO, damaged
+from autoseg.volumes.checks import MAX_EXTRA_BYTES, damaged
 from autoseg.volumes.nifti_header import header_for, read_affine, read_shape
 from autoseg.volumes.volume import Volume
 
 CHUNK_BYTES = 2**18  # small enough to stay in the CPU's cache on its way through gzip
-MAX_EXTRA_BYTES = 2**28  # of extensions before the voxels, or of padding after them
+DEFLATE_RATIO = 1032  # the most that one byte of gzip data can expand to
 HEADERS = {  # by the first field, which also gives the byte order
-    kind.sizeof_hdr.to_bytes(4, order): (kind, code)
+    struct.pack(f"{order}i", kind.sizeof_hdr): (kind, order)
     for kind in (Nifti1Header, Nifti2Header)
-    for order, code in (("little", "<"), ("big", ">"))
+    for order in "<>"
 }
 
 

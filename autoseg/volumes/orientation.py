@@ -56,7 +56,7 @@ class Orientation:
         return Volume(self.apply(volume.data), volume.affine @ to_source, volume.source)
 
     def _flip(self, array: np.ndarray) -> np.ndarray:
-        return np.flip(array, [axis - 3 for axis in range(3) if self.flips[axis]])
+        return np.flip(array, tuple(axis - 3 for axis in range(3) if self.flips[axis]))
 
 
 IDENTITY = Orientation((0, 1, 2), (False, False, False))
