@@ -40,7 +40,7 @@ def score_on(
     return scored
 
 
-def check_same_labels(source: object, labels: Labels, other: Planned) -> None:
+def check_same_labels(source: str | Path, labels: Labels, other: Planned) -> None:
     """Values must agree. Names may differ, as `infection` and `lesion` do, but not be swapped."""
     ours, theirs = (
         {s.name.casefold(): s.values for s in side.structures}

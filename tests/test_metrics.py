@@ -112,31 +112,19 @@ def test_a_2d_picture_has_outlines_for_surfaces():
     )
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_monai_and_simpleitk_agree():
-    import torch
-    from monai import metrics
+    from benchmarks.monai_script import monai_scores
 
-    rng, spacing = np.random.default_rng(1), (2.5, 0.7, 0.9)
-    reference, prediction = blobs(rng, (14, 30, 26), 0.1), blobs(rng, (14, 30, 26), 0.1)
-    pair = [torch.from_numpy(mask)[None, None] for mask in (prediction, reference)]
-    shared = {"include_background": True, "spacing": spacing}
-    images = [sitk.GetImageFromArray(mask.astype(np.uint8)) for mask in (reference, prediction)]
+    rng, spacing = np.random.default_rng(1), [2.5, 0.7, 0.9]
+    masks = blobs(rng, (14, 30, 26), 0.1), blobs(rng, (14, 30, 26), 0.1)
+    expected = {key: found[0] for key, found in monai_scores(*masks, spacing, [1]).items()}
+    images = [sitk.GetImageFromArray(mask.astype(np.uint8)) for mask in masks]
     for image in images:
         image.SetSpacing(spacing[::-1])
     hausdorff = sitk.HausdorffDistanceImageFilter()
     hausdorff.Execute(*images)
-    expected = {
-        "dice": metrics.compute_dice(*pair),
-        "jaccard": metrics.compute_iou(*pair),
-        "nsd": metrics.compute_surface_dice(*pair, [3], **shared),
-        "asd": metrics.compute_average_surface_distance(*pair, symmetric=True, **shared),
-        "hd": metrics.compute_hausdorff_distance(*pair, **shared),
-        "hd95": metrics.compute_hausdorff_distance(*pair, percentile=95, **shared),
-        "avd": hausdorff.GetAverageHausdorffDistance(),
-    }
-    found = metrics_of(score(reference, prediction, grid(*spacing)), expected)
-    assert found == pytest.approx({key: float(value) for key, value in expected.items()}, rel=1e-5)
+    expected["avd"] = hausdorff.GetAverageHausdorffDistance()
+    assert metrics_of(score(*masks, grid(*spacing)), expected) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_miss_takes_the_worst_values_and_an_absence_none():

@@ -17,7 +17,7 @@ from autoseg.inference.comparison_runs import Run
 from autoseg.inference.comparison_transfer import check_same_labels
 from autoseg.progress import log
 from autoseg.trainers.experiments import PAPERS, Method, read_experiment
-from autoseg.trainers.request import check_method
+from autoseg.trainers.request import make_request
 from autoseg.trainers.run import Trained, train
 
 
@@ -102,7 +102,7 @@ def _prepare(
         notes.append(f"{planned.dataset.name} keeps its own plan, without the preset {preset}.")
         log.info(notes[-1])
     for method in methods.values():
-        check_method(planned, method.configuration, method.trainer, method.settings)
+        make_request(planned, **vars(method))
     return planned
 
 

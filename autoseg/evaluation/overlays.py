@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ from PIL import Image, ImageDraw
 
 from autoseg.datasets.cases import Case
 from autoseg.datasets.labels import Labels, Structure
-from autoseg.evaluation.masks import bounding_box, select
+from autoseg.evaluation.masks import select
 from autoseg.evaluation.pictures import font, side_by_side
+from autoseg.volumes.boxes import Box, bounding_box
 from autoseg.volumes.io import read_labels, read_volume
 from autoseg.volumes.orientation import Orientation, align
 
@@ -38,6 +40,17 @@ class Scene:
         shape = self.reference.shape
         axes = [shape.index(1)] if 1 in shape else [0, 1, 2]
         return sorted(axes, key=lambda axis: -round(self.spacing_mm[axis], 1))
+
+    @cached_property
+    def consensus(self) -> np.ndarray:
+        """What most predictions mark. Views follow it, so one wild method does not set them."""
+        return np.sum(self.predictions, 0, np.uint8) > len(self.predictions) // 2
+
+    @cached_property
+    def box(self) -> Box:
+        """Round the reference and the consensus; the whole scan if both are empty."""
+        whole = tuple(slice(0, size) for size in self.reference.shape)
+        return bounding_box(self.reference | self.consensus) or whole
 
 
 @dataclass(frozen=True)
@@ -75,13 +88,14 @@ def load_scene(
 def choose_view(scene: Scene, axis: int, pixels: int, *, zoom: bool = True) -> View:
     """The slice with the most wrong voxels, preferring one that shows the reference too."""
     others = tuple(other for other in range(3) if other != axis)
-    wrong = sum((mask ^ scene.reference).sum(others, np.int32) for mask in scene.predictions)
-    index = int(np.argmax(wrong + 0.5 * scene.reference.sum(others, np.int32)))
-    marked = np.any([_slice(m, axis, index) for m in (scene.reference, *scene.predictions)], axis=0)
+    reference, prediction = scene.reference[scene.box], scene.consensus[scene.box]
+    worth = (reference ^ prediction).sum(others) + 0.5 * reference.sum(others)
+    index = scene.box[axis].start + int(worth.argmax())
+    marked = _slice(scene.reference, axis, index) | _slice(scene.consensus, axis, index)
     shape, spacing = np.array(marked.shape), scene.spacing_mm[list(others)]
     size, start = shape, np.zeros(2, int)
-    if zoom and marked.any():
-        low, high = np.array([(s.start, s.stop) for s in bounding_box(marked[None])[1:]]).T
+    if zoom and (around := bounding_box(marked[None])):
+        low, high = np.array([(s.start, s.stop) for s in around[1:]]).T
         side_mm = max(MARGIN * ((high - low) * spacing).max(), MIN_VOXELS * spacing.min())
         size = np.minimum(np.ceil(side_mm / spacing).astype(int), shape)
         start = np.clip((low + high - size) // 2, 0, shape - size)

@@ -10,7 +10,7 @@ from autoseg.volumes.boxes import bounding_box
 
 CELLS = 160  # along the diagonal of the box round all masks
 # The turn about the patient's long axis, and then the tilt, in degrees.
-VIEWPOINTS = {"front, left, above": (-35, 20), "back, right, below": (145, -20)}
+VIEWPOINTS = {"front, left, above": (-35, -20), "back, right, below": (145, 20)}
 
 
 def error_views(scene: Scene, pixels: int) -> dict[str, list[Image.Image]]:

@@ -17,7 +17,7 @@ from autoseg.files import atomic, write_text
 PAGE = "comparison.html"
 HOW_TO_READ = (
     "Each cell is the mean ± the standard deviation between cases. NSD is at "
-    f"{TOLERANCE_MM:g} mm. Intervals are 95% bootstrap intervals of the mean Dice. p tests a "
+    f"{TOLERANCE_MM:g} mm. The interval is the mean Dice's, by bootstrap. p tests a "
     "method's Dice against the best one's (Wilcoxon signed-rank, Holm-corrected over all pairs); "
     "it does not cover the variation between seeds."
 )
@@ -57,23 +57,22 @@ class Comparison:
 
 
 def score_columns(table: Table, metrics: Sequence[str]) -> dict[str, list[Cell]]:
-    columns = {}
-    for key in metrics:
-        metric, found = METRICS[key], [row.metrics[key] for row in table.rows]
-        best = (max if metric.is_share else min)(estimate.mean for estimate in found)
-        columns[metric.heading] = [
-            Cell(
-                f"{number(e.mean, metric.digits)} ± {number(e.std, metric.digits)}",
-                e.mean,
-                e.mean == best and len(found) > 1,
-            )
-            for e in found
-        ]
+    """Dice always comes first, with its interval and its test."""
     dice = [row.metrics["dice"] for row in table.rows]
-    columns["Dice interval"] = [Cell(f"{number(e.low)} to {number(e.high)}", e.low) for e in dice]
     p_values = [table.p_holm("dice", table.ranked[0].method, row.method) for row in table.rows]
-    columns["p"] = [Cell("<0.001" if p < 0.001 else number(p), p) for p in p_values]
-    return columns
+    return {
+        "Dice": _metric_column(table, "dice"),
+        "95% interval": [Cell(f"{number(e.low)} to {number(e.high)}", e.low) for e in dice],
+        "p": [Cell("<0.001" if p < 0.001 else number(p), p) for p in p_values],
+        **{METRICS[key].heading: _metric_column(table, key) for key in metrics},
+    }
+
+
+def _metric_column(table: Table, key: str) -> list[Cell]:
+    metric, found = METRICS[key], [row.metrics[key] for row in table.rows]
+    best = (max if metric.is_share else min)(estimate.mean for estimate in found)
+    texts = [f"{number(e.mean, metric.digits)} ± {number(e.std, metric.digits)}" for e in found]
+    return [Cell(text, e.mean, e.mean == best) for text, e in zip(texts, found, strict=True)]
 
 
 def cost_columns(table: Table) -> dict[str, list[Cell]]:

@@ -24,7 +24,10 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
     """The columns are the rows' keys. NaN and None become empty cells."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
-    table: list[Sequence[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
+    table: list[Sequence[object]] = [
+        columns,
+        *([row.get(column) for column in columns] for row in rows),
+    ]
     csv.writer(text).writerows(map(_csv_cell, line) for line in table)
     write_text(path, text.getvalue())
 
