@@ -8,13 +8,14 @@ import numpy as np
 from autoseg.experiment_planning.facts import SHARES
 from autoseg.experiment_planning.fingerprint import Fingerprint
 from autoseg.experiment_planning.normalise import AIR_HU
-from autoseg.experiment_planning.plan import Channel
+from autoseg.experiment_planning.plan import Channel, Scheme
 
 CT = "CT"
 UNKNOWN = "unknown"
 AIR_BELOW_HU = -500
 MASKED_BELOW = 0.75  # of a scan's voxels left by the crop
-BY_NAME = {"nonorm": "none", "rescale_to_0_1": "rescale", "rgb_to_0_1": "rgb"}  # nnU-Net's names
+# By the names that nnU-Net gives them.
+BY_NAME: dict[str, Scheme] = {"nonorm": "none", "rescale_to_0_1": "rescale", "rgb_to_0_1": "rgb"}
 
 
 def holds_air(fingerprint: Fingerprint, channel: int) -> bool:

@@ -31,9 +31,9 @@ class CaseFacts(Record):
     stamp: str
     digest: str
     label_digest: str = ""
-    shape: tuple[int, int, int]  # cropped
+    shape: tuple[int, ...]  # cropped
     cropped_share: float  # of the stored voxels, the share that the crop keeps
-    spacing_mm: Triple
+    spacing_mm: tuple[float, ...]
     ranges: tuple[tuple[float, float], ...]  # a channel
     intensities: tuple[tuple[float, ...], ...] = ()  # a channel, of the foreground; see SHARES
     voxels: dict[int, int] = field(default_factory=dict)
@@ -54,7 +54,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
         digest=_content_digest(image, np.float32, ()),
         shape=box_shape(crop),
         cropped_share=math.prod(box_shape(crop)) / image[0].size,
-        spacing_mm=tuple(tidy_mm(mm) for mm in orientation.permute(scan.image.spacing_mm)),
+        spacing_mm=orientation.permute([tidy_mm(mm) for mm in scan.image.spacing_mm]),
         ranges=tuple((float(c.min()), float(c.max())) for c in scan.image.data),
     )
     if scan.label is None:

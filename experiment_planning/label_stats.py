@@ -48,7 +48,8 @@ def sample_locations(indices: np.ndarray, ignore_index: int | None) -> dict[int,
     locations = {}
     if ignore_index is not None:
         everything = tuple(slice(0, size) for size in indices.shape)
-        annotated = sum(np.count_nonzero(indices[r] != ignore_index) for r in slabs(indices.shape))
+        parts = (indices[rows] != ignore_index for rows in slabs(indices.shape))
+        annotated = int(sum(map(np.count_nonzero, parts)))
         if annotated:
             locations[0] = _sample(indices, everything, annotated, np.not_equal, ignore_index)
     if box := bounding_box(indices):

@@ -14,6 +14,7 @@ Axis = Annotated[int, Field(ge=0, le=2)]
 Size = Annotated[int, Field(ge=1, le=4096)]
 Millimetres = Annotated[float, Field(gt=0, le=10_000)]
 Shape = tuple[Size, Size, Size]
+Scheme = Literal["window", "log", "zscore", "rescale", "rgb", "none"]
 Spacing = tuple[Millimetres | None, Millimetres, Millimetres]  # None: slices stay as they are
 
 LEAST_MEMORY_GB, MOST_MEMORY_GB = 0.1, 1024
@@ -47,7 +48,7 @@ class Channel(Record):
     """
 
     name: str
-    scheme: Literal["window", "log", "zscore", "rescale", "rgb", "none"]
+    scheme: Scheme
     low: float = 0.0
     high: float = 1.0
     mean: float = 0.0
@@ -103,7 +104,7 @@ class Plan(Record):
     memory_gb: Annotated[float, Field(ge=LEAST_MEMORY_GB, le=MOST_MEMORY_GB)] = 8.0
     reasons: dict[str, str] = field(default_factory=dict)
     as_planned: dict[str, Any] = field(default_factory=dict)  # the planner's values, to see edits
-    asked: tuple[Literal["folds", "transpose"], ...] = ()  # set by the user, so never planned anew
+    asked: tuple[str, ...] = ()  # of folds and transpose, those that the user set
     splits_digest: str = ""  # of the splits that the planner wrote, to see edits
 
     def __post_init__(self) -> None:

@@ -60,13 +60,15 @@ class Placement:
 
     def cut(self, array: np.ndarray) -> np.ndarray:
         """A view of (..., Z, Y, X) on the cropped grid."""
-        return self.orientation.apply(array)[(..., *self.crop)]
+        depth, height, width = self.crop
+        return self.orientation.apply(array)[..., depth, height, width]
 
     def restore(self, array: np.ndarray) -> np.ndarray:
         """From the cropped grid to the stored one, with zeros where the scan was cropped."""
         if self.cropped_shape != self.oriented_shape:
             padded = np.zeros((*array.shape[:-3], *self.oriented_shape), array.dtype)
-            padded[(..., *self.crop)] = array
+            depth, height, width = self.crop
+            padded[..., depth, height, width] = array
             array = padded
         return np.ascontiguousarray(self.orientation.undo(array))
 
@@ -104,7 +106,7 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     image = orientation.apply(volume.data)
     # nnU-Net does not round, and the last digit can decide a resampled size.
     rounded = float if preprocessing.imported else tidy_mm
-    before = tuple(rounded(mm) for mm in orientation.permute(volume.spacing_mm))
+    before = orientation.permute([rounded(mm) for mm in volume.spacing_mm])
     after = spacing_after(before, preprocessing.spacing_mm)
     placement = Placement(orientation, image.shape[1:], crop_box(image), before, after)
     if fault := size_fault(volume.name, placement.shape, after):

@@ -114,7 +114,8 @@ class Sizer:
         while self.share_seen(coarse) < LOWRES_BELOW:
             fine = spacing.max() / spacing > 2
             spacing[fine if fine.any() else ...] *= 1.03
-            coarse = self.size(tuple(map(tidy_mm, spacing)))
+            depth, height, width = map(tidy_mm, spacing)
+            coarse = self.size((depth, height, width))
         return coarse if spacing.prod() >= 2 * math.prod(self.spacing_mm) else None
 
 

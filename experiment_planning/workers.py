@@ -83,7 +83,8 @@ class Workers:
                     busy[pipe] = [queue.pop() for _ in queue[:size]]
                     with suppress(ConnectionError):  # a dead worker shows below
                         pipe.send((work, busy[pipe]))
-            for pipe in wait(busy):
+            ready: list[Any] = wait(busy)
+            for pipe in ready:
                 batch = busy.pop(pipe)
                 self.homes.update(dict.fromkeys(batch, pipe))
                 yield from zip(batch, self._receive(pipe, batch), strict=True)

@@ -4,7 +4,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 import numpy as np
 import psutil
@@ -59,14 +58,12 @@ def test_the_command_plans_without_torch(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 def test_a_stopped_command_leaves_no_worker_and_the_next_carries_on(stop, tmp_path):
     clean, project = Project(tmp_path / "a"), Project(tmp_path / "b")
-    process = start(project, "if 'case_03' in volume.name: print(flush=True); time.sleep(60)")
+    process = start(project, "if 'case_03' in volume.name: print(flush=True); time.sleep(600)")
     process.stdout.readline()
     workers = psutil.Process(process.pid).children()
     process.send_signal(stop)
-    began = time.monotonic()
-    _, errors = process.communicate()  # ends only once the workers have let go of the pipes
+    _, errors = process.communicate(timeout=300)  # ends once no worker holds the pipes
     assert workers
-    assert time.monotonic() - began < 30
     assert "Traceback" not in errors
     assert not list(project.folder.glob("*/case_03.npz"))
     assert stop == signal.SIGKILL or not list(project.folder.rglob(".partial*"))

@@ -4,7 +4,7 @@ import torch
 from skimage.transform import resize
 
 from autoseg.volumes.boxes import bounding_box
-from autoseg.volumes.resample import axis_orders, axis_weights, resample, resample_labels
+from autoseg.volumes.resample import axis_orders, resample, resample_labels
 
 
 def skimage_resize(array, shape, order):
@@ -20,11 +20,6 @@ def test_resampling_matches_scikit_image_on_arrays_and_tensors(order, seed):
     expected = [skimage_resize(channel, new, order) for channel in array]
     for given in (array, torch.from_numpy(array)):
         np.testing.assert_allclose(resample(given, new, [order] * 3), expected, atol=3e-5)
-
-
-def test_axis_weights_are_the_matrix_of_the_resampling():
-    expected = skimage_resize(np.eye(50), (37, 50), 3)
-    np.testing.assert_allclose(axis_weights(50, 37, 3), expected, atol=1e-5)
 
 
 def test_a_tensor_stays_on_its_device():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,11 +31,11 @@ def bounding_box(array: np.ndarray) -> Box | None:
     """The smallest box on the last three axes that holds every nonzero value."""
     box: list[slice] = []
     for axis in range(array.ndim - 3, array.ndim):
-        before = (slice(None),) * axis
+        before: Any = (slice(None),) * axis
         first, last = 0, array.shape[axis] - 1
         # Most scans fill their grid, which two faces are enough to show.
         if not (array[*before, first].any() and array[*before, last].any()):
-            filled = array.any(axis=(*range(axis), *range(axis + 1, array.ndim))).nonzero()[0]
+            filled = np.flatnonzero(array.any(axis=(*range(axis), *range(axis + 1, array.ndim))))
             if not filled.size:
                 return None
             first, last = int(filled[0]), int(filled[-1])

@@ -44,12 +44,6 @@ def axis_orders(
     return (order,) * len(old_spacing)
 
 
-def axis_weights(old: int, new: int, order: int) -> np.ndarray:
-    """The (new, old) float32 matrix that resamples one axis."""
-    sources, weights = band(old, new, order, 0, new)
-    return np.pad(weights, ((0, 0), (sources.start, old - sources.stop)))
-
-
 @lru_cache(maxsize=512)
 def band(old: int, new: int, order: int, start: int, stop: int) -> tuple[slice, np.ndarray]:
     """The inputs that outputs `start` to `stop` depend on, and their (outputs, inputs) weights."""
