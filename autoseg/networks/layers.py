@@ -49,7 +49,7 @@ class Conv3d(nn.Conv3d):
             if padding[axis] and size <= (span if torch.is_grad_enabled() else 1):
                 centred = 2 * padding[axis] + 1 == span
                 idle = centred * max(0, padding[axis] - size + step) // step
-                weight = weight.narrow(2 + axis, idle, taps - 2 * idle)
+                weight = weight.narrow(2 + axis, idle, taps - 2 * idle) if idle else weight
                 margins[axis], padding[axis] = padding[axis] - idle * step, 0
         if any(margins):
             x = functional.pad(x, [margin for margin in margins[::-1] for _ in range(2)])

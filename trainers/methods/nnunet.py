@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from autoseg.experiment_planning.plan import Configuration, Size
+from autoseg.experiment_planning.sizing import RESIDUAL_BLOCKS
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation, is_flat
@@ -38,12 +39,13 @@ class nnUNetTrainer(Trainer[nnUNetSettings]):
         levels, width = len(self.configuration.strides), self.settings.width
         widest = width * (16 if self.task.configuration in TWO_D else 10)
         residual = self.settings.residual
+        deepening = [*RESIDUAL_BLOCKS, *RESIDUAL_BLOCKS[-1:] * levels][:levels]
         return self.spec(
             "ResidualUNet" if residual else "PlainUNet",
             kernels=self.configuration.kernels,
             strides=self.configuration.strides,
             widths=[min(w, widest) for w in doubling(width, levels)],
-            encoder_blocks=[1, 3, 4, *[6] * levels][:levels] if residual else [2] * levels,
+            encoder_blocks=deepening if residual else [2] * levels,
             decoder_blocks=[1 if residual else 2] * (levels - 1),
         )
 
@@ -67,10 +69,8 @@ class nnUNetTrainer(Trainer[nnUNetSettings]):
 
     def augmentation(self) -> Augmentation:
         depth, *plane = self.configuration.patch
-        if depth == 1 and max(plane) > 1.5 * min(plane):
-            degrees = 15
-        else:
-            degrees = 180 if self.flat else 30
+        oblong_slice = depth == 1 and max(plane) > 1.5 * min(plane)
+        degrees = 15 if oblong_slice else 180 if self.flat else 30
         return Augmentation(
             rotation_chance=0.2, rotation_degrees=degrees, scaling_chance=0.2, scaling=(0.7, 1.4)
         )
