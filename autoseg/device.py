@@ -28,7 +28,7 @@ class Hardware:
         return torch.cuda.mem_get_info(self.device)[0] + unused
 
     def nominal_flops(self) -> float:
-        """Roughly what convolutions reach in training. Not timed, so that choices are repeatable."""
+        """Roughly what convolutions reach in training. Not timed, so that choices repeat."""
         each = FLOPS[self.device.type] * (1 if self.dtype != torch.float32 else 0.5)
         return each * (min(torch.get_num_threads(), 16) if self.device.type == "cpu" else 1)
 

@@ -39,6 +39,7 @@ class CaseFacts(Record):
     voxels: dict[int, int] = field(default_factory=dict)
     components: dict[int, int] = field(default_factory=dict)
     extent_mm: dict[int, Triple] = field(default_factory=dict)
+    chord_mm: dict[int, Triple] = field(default_factory=dict)  # mean unbroken run: thickness
     centre_mm: dict[int, Triple] = field(default_factory=dict)  # from the middle of the crop
 
     def ml(self, value: int) -> float:
@@ -80,6 +81,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
         voxels={value: extent.voxels for value, extent in found.items()},
         components={v: _count_components(label[e.box] == v) for v, e in found.items()},
         extent_mm={v: _rounded(spacing * box_shape(e.box)) for v, e in found.items()},
+        chord_mm={v: _rounded(spacing * _chords(label[e.box] == v)) for v, e in found.items()},
         centre_mm={v: _rounded(spacing * (e.centre + corner)) for v, e in found.items()},
     )
 
@@ -94,6 +96,13 @@ def _content_digest(channels: np.ndarray, dtype: type, box: Box) -> str:
 
 def _count_components(mask: np.ndarray) -> int:
     return cc3d.connected_components(mask, connectivity=26, return_N=True)[1]
+
+
+def _chords(mask: np.ndarray) -> np.ndarray:
+    """Along each axis, the voxels of `mask` over its runs: voxels less their neighbouring pairs."""
+    voxels = np.count_nonzero(mask)
+    turned = (np.moveaxis(mask, axis, 0) for axis in range(3))
+    return voxels / np.array([voxels - np.count_nonzero(m[1:] & m[:-1]) for m in turned])
 
 
 def _rounded(millimetres: np.ndarray) -> Triple:

@@ -80,6 +80,10 @@ class Trainer(Generic[S]):
     def augmentation(self) -> Augmentation:
         return Augmentation()
 
+    def mirror_axes(self) -> Sequence[int]:
+        """Those that the plan does not allow are dropped."""
+        return self.plan.mirror_axes
+
     def host_transform(self) -> HostTransform | None:
         """Further changes to a patch's intensities, in numpy. Must be picklable."""
         return None

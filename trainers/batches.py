@@ -1,6 +1,5 @@
 """Batches for each step, cut in this process or in loader workers, to the same effect."""
 
-import itertools
 import random
 import signal
 import warnings
@@ -96,21 +95,25 @@ class Batches(Dataset[Any]):
         self, first: int, device: torch.device, workers: int
     ) -> Generator[Batch, None, None]:
         """The batches from step `first` on."""
+        steps = range(first, 2**62)
         if not workers:
-            return (self.assemble(self[step], device) for step in itertools.count(first))
+            yield from (self.assemble(self[step], device) for step in steps)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # on worker counts
-            loader = iter(
+            loader: Any = iter(
                 DataLoader(
                     self,
                     batch_size=None,
-                    sampler=range(first, 2**62),
+                    sampler=steps,
                     num_workers=workers,
                     collate_fn=_unchanged,
                     pin_memory=device.type == "cuda",
                     worker_init_fn=_leave_interrupts_to_parent,
                 )
             )
-        return (self.assemble(cuts, device) for cuts in loader)
+        try:
+            yield from (self.assemble(cuts, device) for cuts in loader)
+        finally:
+            loader._shutdown_workers()  # a traceback would keep the loader, and so them, alive
 
     def case_names(self, step: int) -> list[str]:
         return [

@@ -28,8 +28,8 @@ class Parent:
             own.cascade != card.cascade or (own.patch[0] == 1) != (card.patch[0] == 1)
         ):
             raise InputError(
-                f"{self.source} takes {own.network.arguments['in_channels']} channels in patches of "
-                f"{own.patch}, and this run has {new['in_channels']} in patches of {card.patch}. "
+                f"{self.source} takes {own.network.arguments['in_channels']} channels in patches "
+                f"of {own.patch}, and this run has {new['in_channels']} in {card.patch}. "
                 "Start from a model with the same channels and kind of configuration."
             )
         if trainer.staged and own.network.name != card.network.name:
@@ -84,8 +84,7 @@ def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
     if len(model.networks) > 1:
         raise InputError(f"{source} holds several folds. Give --from one fold's folder.")
     made = model.card.provenance
-    held_out = [*roles.validation, *roles.test]
-    seen = [case.name for case, facts in held_out if facts.digest in made.trained_on]
+    seen = roles.held_out_among(made.trained_on)
     # nnU-Net records no cases. On one data set, though, its folds are ours.
     if not made.trained_on and made.fold != fold and _title(made.dataset) == _title(dataset):
         seen = [case.name for case, _ in roles.validation]

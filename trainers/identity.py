@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from autoseg.errors import InputError
-from autoseg.inference.layout import CARD
-from autoseg.records import Record, plain, read_record, write_json
-from autoseg.trainers import checkpoint
+from autoseg.files import file_digest
+from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS
+from autoseg.records import Record, digest, plain, read_record, write_json
+from autoseg.trainers import cascade, checkpoint
+from autoseg.trainers.request import Request
+from autoseg.trainers.roles import Known, Roles
 
 FILE = "run.json"
 
@@ -19,6 +22,33 @@ class RunRecord(Record):
     format_version: Literal[1] = 1
     identity: dict[str, Any]
     flops: float  # see Task.flops
+
+
+def identify(request: Request, fold: str, roles: Roles) -> dict[str, Any]:
+    """The keys are worded for the message that says what has changed."""
+    plan, first_stage = request.planned.plan, request.first_stage(fold)
+
+    def contents(known: list[Known]) -> dict[str, str]:
+        return {case.name: digest([facts.digest, facts.label_digest]) for case, facts in known}
+
+    return {
+        "length": str(request.budget),
+        "--seed": request.seed,
+        "--from": request.start_from,
+        "setting": request.settings.defining(),
+        "plan": {
+            "channels": {str(index): channel for index, channel in enumerate(plan.channels)},
+            "labels": plan.labels,
+            "transpose": plan.transpose,
+            "mirror_axes": plan.mirror_axes,
+            "preset": plan.preset,
+            request.configuration: plan.configurations[request.configuration],
+        },
+        "first stage": first_stage and file_digest(first_stage / WEIGHTS),
+        "training case": contents(roles.labelled),
+        "unlabelled case": contents(roles.unlabelled),
+        "validation case": contents(roles.validation),
+    }
 
 
 def stored_run(folder: Path, identity: dict[str, Any], overwrite: bool) -> RunRecord | None:
@@ -43,7 +73,7 @@ def start_afresh(folder: Path, record: RunRecord) -> None:
     """The marks of a finished or a stopped run go first, so a kill leaves no mixture of two."""
     for name in (CARD, checkpoint.FILE):
         (folder / name).unlink(missing_ok=True)
-    for name in ("validation", "test", "tensorboard", "previous_stage", "coarse"):
+    for name in ("validation", "test", "tensorboard", PREVIOUS_STAGE, cascade.FOLDER):
         if (folder / name).exists():
             shutil.rmtree(folder / name)
     for path in (*folder.glob("*.safetensors"), folder / "curves.png"):

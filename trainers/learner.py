@@ -1,4 +1,4 @@
-"""One optimisation step, in the precision and on the devices at hand. Nothing here waits on a GPU."""
+"""One optimisation step, in the precision and on the devices at hand. It never waits on a GPU."""
 
 import importlib.util
 from typing import Any

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,11 @@ from autoseg.datasets.labels import Labels
 
 SMOOTH = 1e-5
 SPACE = (2, 3, 4)
+
+
+class Target(NamedTuple):
+    shares: Tensor  # (B, outputs, D, H, W), from 0 to 1; all 0 where a voxel is ignored
+    known: Tensor | None  # (B, 1, D, H, W), 0 where it is ignored; None if none can be
 
 
 @dataclass(frozen=True)
@@ -42,19 +48,22 @@ class Loss:
 
     def __call__(self, logits: Tensor, indices: Tensor) -> Tensor:
         """`logits` is (B, outputs, d, h, w); `indices` (B, D, H, W) is shrunk to fit."""
-        # With few classes, channel-first vectorises far better than channel-last.
-        logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
-        indices = shrink(indices, logits.shape[2:])
-        target = self.membership.index_select(1, indices.flatten().int())
-        target = target.view(-1, *indices.shape).transpose(0, 1)
-        known = None
-        if self.labels.ignore is not None:
-            known = (indices != self.labels.ignore_index)[:, None].float()
+        return self.against(logits, self.target(shrink(indices, logits.shape[2:])))
+
+    def target(self, indices: Tensor) -> Target:
+        shares = self.membership.index_select(1, indices.flatten().int())
+        shares = shares.view(-1, *indices.shape).transpose(0, 1)
+        if self.labels.ignore is None:
+            return Target(shares, None)
+        return Target(shares, (indices != self.labels.ignore_index)[:, None].float())
+
+    def against(self, logits: Tensor, target: Target) -> Tensor:
+        logits = _planar(logits)
         total = logits.new_zeros(())
         if self.cross_entropy:
-            total = total + self.cross_entropy * self._cross_entropy(logits, target, known)
+            total = total + self.cross_entropy * self._cross_entropy(logits, *target)
         if self.dice:
-            total = total + self.dice * self._dice(logits, target, known)
+            total = total + self.dice * self._dice(logits, *target)
         return total
 
     def _cross_entropy(self, logits: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
@@ -85,8 +94,13 @@ class Loss:
         return 1 - ((2 * shared + SMOOTH) / (both + SMOOTH)).mean()
 
 
+def _planar(logits: Tensor) -> Tensor:
+    """With few classes, channel-first vectorises far better than channel-last."""
+    return logits.to(torch.float32, memory_format=torch.contiguous_format)
+
+
 def probabilities(logits: Tensor, labels: Labels) -> Tensor:
-    logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
+    logits = _planar(logits)
     return logits.sigmoid() if labels.has_regions else logits.softmax(1)
 
 

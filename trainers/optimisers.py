@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024) for convolutions, with AdamW for everything else."""
+"""Muon (Jordan et al. 2024) for convolutions, with Adam for everything else."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,11 +13,14 @@ NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 class Muon(torch.optim.Optimizer):
     """torch's own Muon takes only 2D weights, and would need a second optimiser beside it."""
 
-    def __init__(self, parameters: Iterable[Tensor], rate: float, decay: float) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], rate: float, decay: float, boost: float = 1
+    ) -> None:
+        """`boost` multiplies the rate of the parameters that go to Adam."""
         listed = list(parameters)
         groups = [
             {"params": [p for p in listed if _is_matrix(p)], "muon": True},
-            {"params": [p for p in listed if not _is_matrix(p)], "muon": False},
+            {"params": [p for p in listed if not _is_matrix(p)], "muon": False, "lr": rate * boost},
         ]
         super().__init__(groups, {"lr": rate, "decay": decay, "momentum": 0.9})
 

@@ -9,8 +9,9 @@ from typing import Any
 from autoseg.errors import InputError
 from autoseg.experiment_planning.plan import configuration_name
 from autoseg.experiment_planning.planned import Planned
+from autoseg.inference.layout import CARD
 from autoseg.trainers.base import Trainer
-from autoseg.trainers.budget import Budget
+from autoseg.trainers.budget import Budget, read_budget
 from autoseg.trainers.registry import find_trainer
 from autoseg.trainers.settings import Settings, read_settings
 
@@ -44,6 +45,19 @@ class Request:
         results = self.planned.workspace.results(self.planned.dataset.name)
         return results / "_".join(part for part in parts if part)
 
+    def first_stage(self, fold: str) -> Path | None:
+        """For a cascade, the finished model whose masks it refines."""
+        previous = self.planned.plan.configurations[self.configuration].previous_stage
+        if previous is None:
+            return None
+        folder = self.run_folder(previous) / f"fold_{fold}"
+        if not (folder / CARD).exists():
+            raise InputError(
+                f"The cascade needs its first stage in {folder}. Run the same command with the "
+                f"configuration {previous} first."
+            )
+        return folder
+
     def folds(self, fold: int | str) -> list[str]:
         numbered = [str(number) for number in range(len(self.planned.splits))]
         if str(fold) == "cv":
@@ -55,10 +69,16 @@ class Request:
         return [str(fold)]
 
 
-def check_method(
-    planned: Planned, configuration: str, trainer: str, settings: Mapping[str, Any]
-) -> tuple[str, str, type[Trainer[Any]], Settings]:
-    """The proper names of the configuration and the trainer, its class and its settings."""
+def make_request(
+    planned: Planned,
+    configuration: str,
+    trainer: str,
+    settings: Mapping[str, Any],
+    time: str | float | None = None,
+    steps: int | None = None,
+    **options: Any,
+) -> Request:
+    """From the words as the user gave them. `options` are the further fields of the request."""
     configuration = configuration_name(configuration)
     name, kind = find_trainer(trainer)
     choices = [c for c in planned.plan.configurations if c in kind.configurations]
@@ -69,4 +89,12 @@ def check_method(
             f"{cause} configuration {configuration!r}. With {name}, choose from: "
             f"{', '.join(choices) or 'none; this data set needs another trainer'}."
         )
-    return configuration, name, kind, read_settings(kind.settings_type, settings, name)
+    return Request(
+        planned=planned,
+        configuration=configuration,
+        trainer=name,
+        trainer_type=kind,
+        settings=read_settings(kind.settings_type, settings, name),
+        budget=read_budget(time, steps, kind.default_budget),
+        **options,
+    )

@@ -1,5 +1,6 @@
 """Which cases a fold learns from and which it holds out. The one place that keeps them apart."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,10 @@ class Roles:
     unlabelled: list[Known]
     validation: list[Known]
     test: list[Known]
+
+    def held_out_among(self, digests: Collection[str]) -> list[str]:
+        """The validation and test cases whose images have one of these digests."""
+        return [c.name for c, facts in (*self.validation, *self.test) if facts.digest in digests]
 
 
 def assign_roles(planned: Planned, fold: str, keep_labels: int | None) -> Roles:

@@ -14,9 +14,8 @@ from autoseg.experiment_planning.planned import load_planned
 from autoseg.inference.card import ModelCard
 from autoseg.inference.layout import read_card
 from autoseg.trainers import spread
-from autoseg.trainers.budget import read_budget
 from autoseg.trainers.fold import Fold
-from autoseg.trainers.request import Request, check_method
+from autoseg.trainers.request import Request, make_request
 from autoseg.volumes.io import mask_ending
 
 
@@ -69,17 +68,13 @@ def train(
     `time` is text such as "10m", or seconds, for each fold. It counts from `started`, a
     time.monotonic(), or else from now. `slurm` holds submitit's options, and may be empty.
     """
-    planned = load_planned(dataset, root)
-    configuration, trainer, kind, read = check_method(
-        planned, configuration, trainer, settings or {}
-    )
-    request = Request(
-        planned=planned,
-        configuration=configuration,
-        trainer=trainer,
-        trainer_type=kind,
-        settings=read,
-        budget=read_budget(time, steps, kind.default_budget),
+    request = make_request(
+        load_planned(dataset, root),
+        configuration,
+        trainer,
+        settings or {},
+        time,
+        steps,
         seed=seed,
         device=device,
         labelled=labelled,

@@ -32,7 +32,7 @@ def on_devices(request: Request, folds: Sequence[str], devices: Sequence[str]) -
             raise_faults([fault for job in jobs for fault in job.result()])
         except BrokenProcessPool:
             raise InputError(
-                "A fold's process was killed, perhaps for lack of memory. Run the same command again."
+                "A fold's process was killed, perhaps for lack of memory. Run the command again."
             ) from None
         except KeyboardInterrupt:
             for child in multiprocessing.active_children():

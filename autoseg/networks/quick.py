@@ -10,11 +10,7 @@ from autoseg.networks.layers import Axes, UpConv
 
 
 class QuickUNet(Network):
-    """Additive skips, batch norm, and one convolution a side at the first level, the costliest.
-
-    If `strides[0]` is not 1, no features are computed at full resolution: the stem is strided,
-    and the head predicts all the voxels of a cell at once.
-    """
+    """Additive skips, batch norm, and one convolution a side at the first level, the costliest."""
 
     def __init__(
         self,
@@ -37,12 +33,7 @@ class QuickUNet(Network):
             )
             self.up.append(UpConv(width, above, stride, bias=False))
             self.merge.append(conv_block(above, above, kernels[level - 1]))
-        strided = max(strides[0]) > 1
-        self.head = (
-            UpConv(widths[0], out_channels, strides[0])
-            if strided
-            else conv(widths[0], out_channels)
-        )
+        self.head = conv(widths[0], out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         skips = []

@@ -1,6 +1,8 @@
 """Auto: the best Dice for the time given."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,29 +10,38 @@ from torch import Tensor
 
 from autoseg.experiment_planning.plan import Configuration, Millimetres, Size
 from autoseg.networks.base import Network, NetworkSpec
+from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation
-from autoseg.trainers.base import Student, Trainer
+from autoseg.trainers.base import TWO_D, Student, Trainer
 from autoseg.trainers.batches import Batch
 from autoseg.trainers.budget import Budget
-from autoseg.trainers.losses import Loss
+from autoseg.trainers.losses import Loss, probabilities
+from autoseg.trainers.methods import auto_sizing as sizing
+from autoseg.trainers.mixing import paste
 from autoseg.trainers.optimisers import Muon
 from autoseg.trainers.settings import NonNegative, Positive, Settings
 from autoseg.trainers.teacher import Teacher
 
 WARM_UP = 0.05
+SMALL_PARAMETER_BOOST = 8  # the head and the norms must travel far before a rare class shows
+# A pass is as many voxels as the labelled scans hold. Only after many does a network overfit,
+# and only then do unlabelled scans or upside-down ones teach more than the labels would have.
+TEACHER_FROM_PASSES = 100
+ALL_FLIPS_FROM_PASSES = 50
+ALL_FLIPS_BELOW_CASES = 100
+TEACHER_FROM_DONE = 0.15  # before this, its guesses are too poor
+SHARPENING = 4  # of the teacher's logits
+LEFT_RIGHT = 2  # among the canonical axes
+TILE_VOXELS, TILE_LOGITS = 2**22, 2**26
 
 
 @dataclass(frozen=True, kw_only=True)
 class AutoSettings(Settings):
     rate: Positive = 5e-3
     decay: NonNegative = 0.1
-    width: Size = 16
+    width: Size | None = None  # of the first level; it doubles up to 8 times this
     spacing_mm: tuple[Millimetres | None, Millimetres, Millimetres] | None = None
-    stem: tuple[int, int, int] = (1, 1, 1)
-    warp: float = 0.3
-    degrees: float = 15
-    zoom: float = 0.15
-    light: float = 0.3
+    teacher: bool | None = None  # learn from the unlabelled scans
 
 
 class AutoTrainer(Trainer[AutoSettings]):
@@ -38,26 +49,111 @@ class AutoTrainer(Trainer[AutoSettings]):
     default_budget = Budget(seconds=600)
 
     def configure(self) -> Configuration:
-        return self.reshaped(batch=2, max_levels=5)
+        task, shape_at = self.task, self.task.planned.median_shape
+        planned = self.plan.configurations[task.configuration]
+        self.width = self.settings.width or sizing.choose_width(task)
+        step_voxels = sizing.step_flops(task) / sizing.voxel_flops(task, self.width)
+        # The plan's batch of patches is known to fit the memory.
+        step_voxels = max(step_voxels, 2 * sizing.SMALLEST_PATCH)
+        step_voxels = min(step_voxels, planned.batch * math.prod(planned.patch))
+        fewest = self.chosen("batch", 8 if task.configuration in TWO_D else 2)
+        patch_voxels = min(step_voxels / fewest, math.prod(planned.patch))
+        native, thickness = planned.spacing_mm, sizing.thickness_mm(task)
+        coarser = sizing.choose_spacing(native, shape_at(native), thickness, patch_voxels)
+        spacing = self.chosen("spacing_mm", None if planned.previous_stage else coarser)
+        shape = shape_at(spacing)
+        patch = self.chosen("patch", sizing.choose_patch(spacing, shape, patch_voxels))
+        # Voxels that the patch cannot use go to the batch, unless the user made the patch small.
+        own_patch = self.settings.patch is None and not self.plan.is_fixed(
+            task.configuration, "patch"
+        )
+        batch = max(fewest, int(step_voxels / math.prod(patch))) if own_patch else fewest
+        chosen = self.reshaped(
+            spacing_mm=spacing, patch=patch, batch=batch, max_levels=sizing.LEVELS
+        )
+        voxels = chosen.batch * math.prod(chosen.patch)
+        steps = sizing.expected_steps(task, voxels, self.width)
+        self.passes = steps * voxels / (len(task.labelled) * math.prod(shape))
+        self._explain(chosen, shape, steps, float(thickness[:, np.array(shape) > 1].min()))
+        return chosen
+
+    def _explain(
+        self, chosen: Configuration, shape: Sequence[int], steps: float, thinnest: float
+    ) -> None:
+        spacing = "x".join(f"{mm:.3g}" if mm else "any" for mm in chosen.spacing_mm)
+        share = min(1, math.prod(chosen.patch) / math.prod(shape))
+        flips = self.mirror_axes() != self.plan.mirror_axes
+        self.reasons = {
+            "size": f"Width {self.width}, this patch and this batch leave room for about "
+            f"{steps:.0f} steps, {self.passes:.0f} passes over the labelled scans.",
+            "spacing": f"At {spacing} mm a patch holds {share:.0%} of a median scan; the "
+            f"thinnest class is {thinnest:.1f} mm across.",
+            "augmentation": f"Each change has a chance of {self._chance:.0%}, rising with the passes"
+            + ("; so many cases need only left-right flips." if flips else "."),
+        }
+        if self.task.unlabelled:
+            self.reasons["unlabelled"] = (
+                f"A mean teacher learns from {self.task.unlabelled} scans."
+                if self.teacher_decay()
+                else f"Not used. They help from {TEACHER_FROM_PASSES} passes on, if there are at "
+                "least as many as labelled ones; --set teacher=true overrides this."
+            )
 
     def network(self) -> NetworkSpec:
         kernels, strides = self.configuration.kernels, self.configuration.strides
-        widths = [min(self.settings.width * 2**level, 128) for level in range(len(strides))]
-        if self.settings.stem != (1, 1, 1):
-            kernels, strides, widths = kernels[1:], strides[1:], widths[:-1]
+        widths = [min(width, 8 * self.width) for width in doubling(self.width, len(strides))]
         return self.spec("QuickUNet", kernels=kernels, strides=strides, widths=widths)
 
     def optimiser(self, network: Network) -> torch.optim.Optimizer:
-        return Muon(network.parameters(), self.settings.rate, self.settings.decay)
+        return Muon(
+            network.parameters(), self.settings.rate, self.settings.decay, SMALL_PARAMETER_BOOST
+        )
 
     def schedule(self, done: float) -> float:
         return min(0.02 + done / WARM_UP, (1 - done) / (1 - WARM_UP), 1.0)
 
+    @property
+    def _chance(self) -> float:
+        return min(max(0.08 * math.log2(max(self.passes, 1)), 0.2), 0.7)
+
     def augmentation(self) -> Augmentation:
-        s = self.settings
         return Augmentation(
-            s.warp, s.degrees, s.warp, (1 - s.zoom, 1 + s.zoom), s.light, 0.15, 0.15, 0.1
+            rotation_chance=self._chance,
+            rotation_degrees=15,
+            scaling_chance=self._chance,
+            scaling=(0.85, 1.15),
+            intensity_chance=self._chance,
+            contrast=0.15,
+            brightness=0.15,
+            noise=0.1,
         )
+
+    def mirror_axes(self) -> Sequence[int]:
+        if self.passes >= ALL_FLIPS_FROM_PASSES or len(self.task.labelled) < ALL_FLIPS_BELOW_CASES:
+            return self.plan.mirror_axes
+        return tuple(a for a in self.plan.mirror_axes if self.plan.transpose[a] == LEFT_RIGHT)
 
     def build_loss(self) -> Loss:
         return Loss.of(self.labels, self.task.hardware.device, batch_dice=True)
+
+    def tiling(self) -> dict[str, Any]:
+        """Nothing in the network looks at the tile as a whole, so prediction may use large ones."""
+        patch = self.configuration.patch
+        room = min(TILE_VOXELS, TILE_LOGITS / self.labels.outputs) / math.prod(patch)
+        growth = min(max(1, room ** (1 / sum(size > 1 for size in patch))), 4096 / max(patch))
+        return {"tile": tuple(int(size * growth) if size > 1 else 1 for size in patch)}
+
+    def teacher_decay(self) -> float | None:
+        helps = self.passes >= TEACHER_FROM_PASSES and self.task.unlabelled >= len(
+            self.task.labelled
+        )
+        return 0.98 if (helps if self.settings.teacher is None else self.settings.teacher) else None
+
+    def step(
+        self, student: Student, teacher: Teacher | None, batch: Batch, done: float
+    ) -> dict[str, Tensor]:
+        if teacher is None or batch.unlabelled is None or done < TEACHER_FROM_DONE:
+            return super().step(student, None, batch, done)
+        guessed = probabilities(SHARPENING * teacher(batch.unlabelled)[0], self.labels)
+        image, target = paste(batch.image, self.loss.target(batch.label), batch.unlabelled, guessed)
+        return {"loss": self.loss.against(student(image)[0], target)}
