@@ -48,7 +48,7 @@ class Recipe:
 
 
 RECIPES = {
-    "hippocampus-3d": Recipe(HIPPOCAMPUS, DEFAULT_PLANS, "3d_fullres", 14, narrowed=False),
+    "hippocampus-3d": Recipe(HIPPOCAMPUS, DEFAULT_PLANS, "3d_fullres", 60, narrowed=False),
     "hippocampus-2d-residual": Recipe(HIPPOCAMPUS, RESIDUAL_PLANS, "2d", 80),
     "sarcoma-3d-residual": Recipe(SARCOMA, RESIDUAL_PLANS, "3d_fullres", 40),
     "sarcoma-2d": Recipe(SARCOMA, DEFAULT_PLANS, "2d", 80),

@@ -1,4 +1,4 @@
-"""autoseg beside nnU-Net on this machine's CPU, as whole processes.
+"""autoseg beside nnU-Net, and MONAI for the metrics, on this machine's CPU, as whole processes.
 
 python -m benchmarks.speed --peer PYTHON --data DIR [--only SECTION ...]
 """
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from benchmarks import metrics
 from benchmarks.bench import CHEST, FOLDERS, HIPPOCAMPUS, Bench, set_up
 from benchmarks.harness import Measure, Row, Word, autoseg, measure, report
 from benchmarks.peer import link_images
@@ -83,6 +84,7 @@ SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "nnunet-weights-chest": nnunet_weights_chest,
     "auto-small": auto_small,
     "auto-chest": auto_chest,
+    "metrics": lambda bench: metrics.measure(bench.data, bench.work),
 }
 
 

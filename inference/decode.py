@@ -24,6 +24,7 @@ def resample_slabs(slabs: Iterable[Tensor], placement: Placement) -> Iterator[tu
     done = received = 0
     held = None
     for slab in slabs:
+        slab = slab.contiguous()
         received += slab.shape[1]
         # Linear interpolation reaches back by one slice at most.
         held = slab if held is None else torch.cat([held[:, -1:], slab], 1)

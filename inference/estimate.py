@@ -16,8 +16,8 @@ from autoseg.inference.runner import Runner
 from autoseg.inference.tiling import plan_tiles
 
 # The host's share, on a server core: reading, resampling, scoring and the report.
-FIXED_SECONDS = 1.5
-SECONDS_A_CASE = 0.02
+FIXED_SECONDS = 0.6
+SECONDS_A_CASE = 0.012
 SECONDS_A_VOXEL = 60e-9  # of the scan
 SECONDS_A_LOGIT = 4e-9  # on the scan's grid, for each way of mirroring
 SLOW_CALL_SECONDS = 1.0  # a call this long is not repeated: its warming up is small beside it

@@ -72,14 +72,14 @@ class _Sums:
     def add(self, corners: list[Corner], batch: Tensor) -> None:
         for corner, logits in zip(corners, batch, strict=True):
             wz, wy, wx = (w[start] for w, start in zip(self.weights, corner, strict=True))
-            weights = wz[:, None, None] * wy[:, None] * wx
+            weights = (wz[:, None, None] * wy[:, None] * wx).to(self.dtype)
             _, rows, columns = _window(self.axes, corner)
             top, bottom = corner[0], corner[0] + len(wz)
             for first in range(top - top % self.thickness, bottom, self.thickness):
                 low, high = max(top, first), min(bottom, first + self.thickness)
                 part = slice(low - top, high - top)
                 target = self._slab(first)[:, low - first : high - first, rows, columns]
-                target.addcmul_(logits[:, part], weights[part])
+                target.addcmul_(logits[:, part].to(self.dtype), weights[part])
 
     def take_before(self, end: float) -> Iterator[Tensor]:
         for first in [first for first in self.slabs if first + self.thickness <= end]:
@@ -88,6 +88,8 @@ class _Sums:
     def _slab(self, first: int) -> Tensor:
         if first not in self.slabs:
             depth, rows, columns = (axis.size for axis in self.axes)
-            shape = (self.outputs, min(self.thickness, depth - first), rows, columns)
-            self.slabs[first] = torch.zeros(shape, dtype=self.dtype, device=self.device)
+            # Outputs last in memory, as the network gives them: adding is several times faster.
+            shape = (min(self.thickness, depth - first), rows, columns, self.outputs)
+            zeros = torch.zeros(shape, dtype=self.dtype, device=self.device)
+            self.slabs[first] = zeros.movedim(-1, 0)
         return self.slabs[first]
