@@ -55,8 +55,10 @@ def draw_figures(
 
 
 def _scales(member: Scored, case: Case, structure: int) -> list[Picture]:
-    """From the fold that held the case out. A cascade's input cannot be made from a scan alone."""
-    fold, run = member.places[case.name].parent, member.run
+    """None for a cascade, whose input cannot be made from a scan alone."""
+    run, place = member.run, member.places[case.name]
+    # The fold that held the case out. Every fold did so with a case of another data set.
+    fold = place.parent if place.parent in run.cards else next(iter(run.cards))
     if not (fold / TEACHER).exists() or run.cards[fold].cascade:
         return []
     caption = (

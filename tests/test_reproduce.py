@@ -18,7 +18,7 @@ from tests.downloads import make_mosmed, make_p20
 from tests.synthetic import make_dataset
 from tests.test_evaluate import rows_of
 
-TINY = {"patch": "16,32,32", "width": "2", "batch": "2", "workers": "0"}
+TINY = {"patch": "16,32,32", "width": "4", "batch": "2", "workers": "0"}
 
 
 def test_the_papers_lists_name_real_and_distinct_methods():

@@ -11,6 +11,7 @@ from autoseg.volumes.boxes import bounding_box
 CELLS = 160  # along the diagonal of the box round all masks
 # The turn about the patient's long axis, and then the tilt, in degrees.
 VIEWPOINTS = {"front, left, above": (-35, -20), "back, right, below": (145, 20)}
+LIGHT = np.array([0.45, 0.8, 0.4])  # its direction of travel: from the upper left
 
 
 def error_views(scene: Scene, pixels: int) -> dict[str, list[Image.Image]]:
@@ -32,22 +33,16 @@ def error_views(scene: Scene, pixels: int) -> dict[str, list[Image.Image]]:
 def _render(kinds: np.ndarray, spacing_mm: np.ndarray, angles: tuple[int, int]) -> Image.Image:
     """Resample to (down, depth, across) as the eye sees it, and shade what each ray meets first."""
     cell_mm = np.linalg.norm(kinds.shape * spacing_mm) / CELLS
-    to_index = (
-        Rotation.from_euler("XZ", angles, degrees=True).as_matrix() * cell_mm / spacing_mm[:, None]
-    )
-    offset = (np.array(kinds.shape) - 1) / 2 - to_index @ np.full(3, (CELLS - 1) / 2)
-    seen = ndimage.affine_transform(
-        kinds, to_index, offset, (CELLS,) * 3, order=0, mode="grid-constant"
-    )
-    depth = (seen > 0).argmax(axis=1)[:, None]
-
-    def at_surface(volume: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(volume, depth, axis=1)[:, 0]
-
-    smooth = ndimage.gaussian_filter((seen > 0).astype(np.float32), 2)
-    inward = np.stack([at_surface(slope) for slope in np.gradient(smooth)], axis=-1)
-    light = np.array([0.45, 0.8, 0.4])  # its direction of travel: from the upper left
-    facing = inward @ light / np.maximum(np.linalg.norm(inward, axis=-1), 1e-6)
-    first = at_surface(seen)
+    turn = Rotation.from_euler("XZ", angles, degrees=True).as_matrix()
+    to_index = turn * cell_mm / spacing_mm[:, None]
+    offset = (np.array(kinds.shape) + 1) / 2 - to_index @ np.full(3, (CELLS - 1) / 2)
+    seen = ndimage.affine_transform(np.pad(kinds, 1), to_index, offset, (CELLS,) * 3, order=0)
+    depth = (seen > 0).argmax(axis=1)
+    first = np.take_along_axis(seen, depth[:, None], axis=1)[:, 0]
+    # The smoothed depth, in which rays that meet nothing have no say.
+    total, hits = (ndimage.gaussian_filter(1.0 * part, 1.5) for part in (depth, first > 0))
+    down, across = np.gradient(total / np.maximum(hits, 1e-6))
+    inward = np.stack([-down, np.ones_like(down), -across], axis=-1)
+    facing = inward @ LIGHT / np.linalg.norm(inward, axis=-1)
     colours = COLOURS[first] * (0.35 + 0.65 * facing.clip(0, 1))[..., None]
     return Image.fromarray(np.where(first[..., None] > 0, colours, 255).astype(np.uint8))
