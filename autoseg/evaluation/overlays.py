@@ -44,7 +44,7 @@ class Scene:
     @cached_property
     def consensus(self) -> np.ndarray:
         """What most predictions mark. Views follow it, so one wild method does not set them."""
-        return np.sum(self.predictions, 0, np.uint8) > len(self.predictions) // 2
+        return np.stack(self.predictions).sum(0, np.uint8) > len(self.predictions) // 2
 
     @cached_property
     def box(self) -> Box:
@@ -89,7 +89,8 @@ def choose_view(scene: Scene, axis: int, pixels: int, *, zoom: bool = True) -> V
     """The slice with the most wrong voxels, preferring one that shows the reference too."""
     others = tuple(other for other in range(3) if other != axis)
     reference, prediction = scene.reference[scene.box], scene.consensus[scene.box]
-    worth = (reference ^ prediction).sum(others) + 0.5 * reference.sum(others)
+    wrong, true = (reference ^ prediction).sum(others), reference.sum(others)
+    worth = np.where(true, 2, 1) * wrong + true
     index = scene.box[axis].start + int(worth.argmax())
     marked = _slice(scene.reference, axis, index) | _slice(scene.consensus, axis, index)
     shape, spacing = np.array(marked.shape), scene.spacing_mm[list(others)]
