@@ -101,6 +101,17 @@ def test_huge_headers_are_refused(tmp_path, oblique, ending, size, named):
         read_volume(path)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"NDims = 3", b"NDims = -2147483648"), (b"Matrix = 1", b"Matrix = 1e+308")]
+)
+def test_numbers_that_would_crash_itk_are_refused(tmp_path, old, new):
+    path = tmp_path / "a.mha"
+    sitk.WriteImage(sitk.GetImageFromArray(DATA), path)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with refused(path, new.split()[-1].decode()):
+        read_volume(path)
+
+
 @pytest.mark.parametrize("ending", [".nrrd", ".mha", ".png"])
 def test_a_flipped_bit_in_compressed_voxels_is_refused(tmp_path, ending):
     path = tmp_path / f"a{ending}"
@@ -160,6 +171,18 @@ def test_a_tiff_stack_takes_its_spacing_from_beside_it(tmp_path):
     np.testing.assert_array_equal(read_labels(tmp_path / "out/a.tif", volume).data[0], DATA)
     with refused("a.png", "NIfTI"):
         write_volume(volume, tmp_path / "a.png")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tiff_stack_cut_anywhere_never_loses_a_page(tmp_path):
+    path = tmp_path / "a.tif"
+    first, *rest = map(Image.fromarray, DATA)
+    first.save(path, append_images=rest, compression="tiff_lzw")
+    content = path.read_bytes().rstrip(b"\0")
+    for length in range(0, len(content), 11):
+        path.write_bytes(content[:length])
+        with refused(path):
+            read_volume(path)
 
 
 def test_what_is_no_scan_is_refused(tmp_path):

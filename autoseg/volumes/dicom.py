@@ -3,6 +3,7 @@
 The slices must form one regular grid. Anything else is refused, never resampled.
 """
 
+import io
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,10 @@ def read(folder: Path) -> Volume:
 
 def read_header(path: Path, *, pixels: bool = False) -> Any:
     with decoding(path), warnings.catch_warnings(action="ignore"):
-        header = pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
+        # From memory, where a damaged length cannot ask for more bytes than the file has.
+        content = io.BytesIO(path.read_bytes())
+        header = pydicom.dcmread(content, stop_before_pixels=not pixels, force=True)
+        header.filename, header.buffer = str(path), None
     # The instance's UID follows the class's, so the class is whole and tells what else to expect.
     if "SOPClassUID" not in header or "SOPInstanceUID" not in header:
         raise damaged(path, "it is not DICOM, or is truncated")
@@ -57,7 +61,9 @@ def read_header(path: Path, *, pixels: bool = False) -> Any:
 
 def is_image(header: Any) -> bool:
     """As against the structure sets, doses, segmentations and reports that may lie beside it."""
-    return "Image Storage" in header.SOPClassUID.name
+    with decoding(header.filename), warnings.catch_warnings(action="ignore"):
+        kind = header.SOPClassUID
+        return "Image Storage" in kind.name or (not kind.keyword and "Rows" in header)
 
 
 def _one_series(folder: Path) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from autoseg.volumes.checks import check_affine, check_size
-from autoseg.volumes.itk_payload import check_payload
+from autoseg.volumes.itk_checks import check_header, check_payload
 from autoseg.volumes.volume import LPS, REVERSE, Volume
 
 READERS = {
@@ -18,6 +18,7 @@ READERS = {
 
 
 def read(path: Path) -> Volume:
+    check_header(path)
     reader = sitk.ImageFileReader()
     reader.SetImageIO(READERS[path.suffix.lower()])
     reader.SetFileName(str(path))

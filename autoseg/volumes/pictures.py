@@ -15,7 +15,7 @@ from PIL import Image, ImageSequence
 
 from autoseg.errors import InputError
 from autoseg.records import parse, read_json, write_json
-from autoseg.volumes.checks import check_affine, check_size
+from autoseg.volumes.checks import check_affine, check_size, damaged
 from autoseg.volumes.volume import REVERSE, Volume
 
 FORMATS = {".png": "PNG", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
@@ -25,6 +25,7 @@ WRITABLE = {
     "TIFF": ("uint8", "uint16", "int32", "float32"),
 }
 TIFF_DESCRIPTION = 270
+TIFF_EXTENTS = ((273, 279), (324, 325))  # the tags of offsets and lengths, of strips and of tiles
 # ImageJ and OME store channels and time points as further pages.
 HYPERSTACK = re.compile(r'\b(?:channels|frames|SizeC|SizeT)="?([2-9]|\d\d+)')
 
@@ -75,9 +76,11 @@ def _read(path: Path, convert: Callable[[Image.Image], Image.Image]) -> Volume:
 
 
 def _check(picture: Any, path: Path) -> None:
-    pages = getattr(picture, "n_frames", 1)
-    check_size((*picture.size, pages), 1, path)
     description = str(getattr(picture, "tag_v2", {}).get(TIFF_DESCRIPTION, ""))
+    pages = getattr(picture, "n_frames", 1)
+    if picture.format == "TIFF" and not _is_whole_tiff(picture, path.stat().st_size):
+        raise damaged(path, "it is truncated")
+    check_size((*picture.size, pages), 1, path)
     if picture.mode in ("RGB", "RGBA") and re.search(";16[BLN]", str(picture.tile)):
         cause = "has 16 bits a colour, of which only 8 could be read"
     elif pages > 1 and HYPERSTACK.search(description):
@@ -87,6 +90,20 @@ def _check(picture: Any, path: Path) -> None:
     else:
         return
     raise InputError(f"{path} {cause}. Save each channel as a grey file of its own.")
+
+
+def _is_whole_tiff(picture: Any, file_bytes: int) -> bool:
+    """Pillow only warns of a page that is cut off, and gives the pages before it."""
+    ends = [
+        start + length
+        for page in ImageSequence.Iterator(picture)
+        for starts, lengths in TIFF_EXTENTS
+        for start, length in zip(
+            page.tag_v2.get(starts, ()), page.tag_v2.get(lengths, ()), strict=True
+        )
+    ]
+    picture.seek(picture.n_frames - 1)
+    return getattr(picture.tag_v2, "next", None) == 0 and max(ends) <= file_bytes
 
 
 def _intensities(page: Image.Image) -> Image.Image:

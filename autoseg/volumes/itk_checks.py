@@ -1,6 +1,7 @@
-"""Whether a NRRD or MetaImage file holds all its voxels.
+"""What must be known of a NRRD or MetaImage file before ITK may read it.
 
-ITK asks for the memory before it looks, and may return garbage for damaged compressed data.
+ITK crashes or hangs on absurd numbers in a header, asks for memory before it looks for the voxels,
+and may return garbage for damaged compressed data.
 """
 
 import re
@@ -9,10 +10,26 @@ from typing import BinaryIO
 
 from isal import isal_zlib
 
-from autoseg.volumes.checks import MAX_EXTRA_BYTES, damaged
+from autoseg.volumes.checks import MAX_EXTRA_BYTES, MAX_ORIGIN_MM, damaged
 
 CHUNK_BYTES = 2**14  # inflates to 17 MB at most
+TRAILING_BYTES = 2  # a line end that an editor has added
 ZLIB_OR_GZIP = 32 + isal_zlib.MAX_WBITS
+GEOMETRY_FIELDS = (
+    "transformmatrix", "rotation", "orientation", "elementspacing", "elementsize", "offset",
+    "position", "origin", "spacedirections", "spacings", "spaceorigin",
+)  # fmt: skip
+NUMBER = re.compile(r"inf|[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?", re.IGNORECASE)
+
+
+def check_header(path: Path) -> None:
+    fields, _ = _text_header(path)
+    rank = fields.get("ndims") or fields.get("dimension")
+    if rank not in ("2", "3", "4", "5"):
+        raise damaged(path, f"its header gives {rank or 'no'} dimensions, and not 2 to 5")
+    for key in fields.keys() & GEOMETRY_FIELDS:
+        if any(float(number) > MAX_ORIGIN_MM for number in NUMBER.findall(fields[key])):
+            raise damaged(path, f"its header field {key} is {fields[key]}")
 
 
 def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
@@ -26,7 +43,10 @@ def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
     if encoding in ("gz", "gzip") or _is_true(fields.get("compresseddata", "false")):
         with file.open("rb") as stream:
             stream.seek(offset)
-            whole = _inflates_to(stream, needed)
+            whole = _inflates_to(stream, needed, exactly=fields.get("byteskip", "0") == "0")
+            # ITK inflates only as many bytes as a MetaImage declares, or a whole data file.
+            declared = int(fields.get("compresseddatasize", stored * (file != path)))
+            whole &= "encoding" in fields or stored - TRAILING_BYTES <= declared <= stored
     elif encoding == "raw" and _is_true(fields.get("binarydata", "true")):
         whole = stored >= needed
     else:  # numbers as text
@@ -52,8 +72,12 @@ def _is_true(value: str) -> bool:
     return value.lower().startswith(("t", "1"))
 
 
-def _inflates_to(stream: BinaryIO, needed: int) -> bool:
+def _inflates_to(stream: BinaryIO, needed: int, *, exactly: bool) -> bool:
     inflater, size = isal_zlib.decompressobj(ZLIB_OR_GZIP), 0
-    while not inflater.eof and size <= needed + MAX_EXTRA_BYTES and (chunk := stream.read(CHUNK_BYTES)):
+    while (
+        not inflater.eof
+        and size <= needed + MAX_EXTRA_BYTES
+        and (chunk := stream.read(CHUNK_BYTES))
+    ):
         size += len(inflater.decompress(chunk))
-    return inflater.eof and size >= needed
+    return inflater.eof and (size == needed if exactly else size >= needed)
