@@ -94,16 +94,13 @@ def _check(picture: Any, path: Path) -> None:
 
 def _is_whole_tiff(picture: Any, file_bytes: int) -> bool:
     """Pillow only warns of a page that is cut off, and gives the pages before it."""
-    ends = [
-        start + length
-        for page in ImageSequence.Iterator(picture)
-        for starts, lengths in TIFF_EXTENTS
-        for start, length in zip(
-            page.tag_v2.get(starts, ()), page.tag_v2.get(lengths, ()), strict=True
-        )
-    ]
-    picture.seek(picture.n_frames - 1)
-    return getattr(picture.tag_v2, "next", None) == 0 and max(ends) <= file_bytes
+    for page in range(picture.n_frames):
+        picture.seek(page)
+        tags = picture.tag_v2
+        for starts, lengths in TIFF_EXTENTS:
+            if (np.add(tags.get(starts, ()), tags.get(lengths, ())) > file_bytes).any():
+                return False
+    return getattr(tags, "next", None) == 0
 
 
 def _intensities(page: Image.Image) -> Image.Image:
