@@ -204,6 +204,12 @@ def test_views_share_weights_but_not_statistics():
     torch.testing.assert_close(together.eval()([x] * 3)[0], alone.eval()([x] * 3)[0])
 
 
+def test_mda_is_the_same_with_norms_that_span_several_gpus():
+    network, x = small("mda")
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(network))
+    torch.testing.assert_close(synced(x), network(x))
+
+
 def test_mda_halves_one_axis_for_each_view_and_has_five_scales():
     with torch.device("meta"):
         network, x = build("MDACNN", **topology(5)), torch.empty(2, 1, 64, 160, 160)

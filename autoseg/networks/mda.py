@@ -21,13 +21,16 @@ class ViewBlock(nn.Module):
         self.statistics = nn.ModuleList(nn.BatchNorm3d(outputs, affine=False) for _ in range(views))
 
     def forward(self, views: list[Tensor]) -> list[Tensor]:
-        return [
-            functional.batch_norm(
-                self.conv(view), norm.running_mean, norm.running_var, self.scale, self.shift,
-                norm.training, norm.momentum,
-            ).relu_()
-            for view, norm in zip(views, self.statistics, strict=True)
-        ]  # fmt: skip
+        pairs = zip(views, self.statistics, strict=True)
+        return [self._normalise(self.conv(view), norm).relu_() for view, norm in pairs]
+
+    def _normalise(self, x: Tensor, norm: nn.Module) -> Tensor:
+        if isinstance(norm, nn.BatchNorm3d):  # one pass, with the shared scale and shift
+            running = norm.running_mean, norm.running_var
+            return functional.batch_norm(x, *running, self.scale, self.shift, norm.training)
+        # On several GPUs it has become a SyncBatchNorm, which must run its own forward pass.
+        shift, scale = (p.to(x.dtype).view(-1, 1, 1, 1) for p in (self.shift, self.scale))
+        return torch.addcmul(shift, norm(x), scale)
 
 
 class DimensionAttention(nn.Module):
