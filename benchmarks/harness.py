@@ -74,7 +74,7 @@ def measure(
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
         process = psutil.Popen(words, env=variables, cwd=cwd, stdout=output, stderr=output)
-        samples = [[0]]
+        samples = []
         while process.returncode is None:
             samples.append(_resident_bytes(process))
             with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
@@ -84,17 +84,22 @@ def measure(
         text = output.read()
     if process.returncode:
         raise SystemExit(f"{' '.join(words)} failed with {process.returncode}:\n{text[-3000:]}")
-    largest = max(size for sample in samples for size in sample)
-    return Measure(seconds, max(map(sum, samples)) / 1e9, largest / 1e9, text)
+    total, largest = (max(sizes) / 1e9 for sizes in zip(*samples, strict=True))
+    return Measure(seconds, total, largest, text)
 
 
-def _resident_bytes(root: psutil.Process) -> list[int]:
-    sizes = [0]
+def _resident_bytes(root: psutil.Process) -> tuple[int, int]:
+    """Of the whole tree, and of its largest process."""
+    total = largest = 0
     with suppress(psutil.NoSuchProcess):
-        for process in [root, *root.children(recursive=True)]:
+        children = root.children(recursive=True)
+        for process in [root, *children]:
             with suppress(psutil.NoSuchProcess):
-                sizes.append(process.memory_info().rss)
-    return sizes
+                # Forked workers share most of their pages, which must count only once.
+                info = process.memory_full_info() if children else process.memory_info()
+                total += getattr(info, "pss", info.rss)
+                largest = max(largest, info.rss)
+    return total, largest
 
 
 def table(rows: Sequence[Row], ours: str = "autoseg", peer: str = "peer") -> str:

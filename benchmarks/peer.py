@@ -79,6 +79,13 @@ class Peer:
             "-device", "cpu", "--disable_tta", "--disable_progress_bar", "-npp", 0, "-nps", 0,
         )  # fmt: skip
 
+    def step_seconds(self, number: int, warm_up: int, count: int) -> float:
+        """Of its own trainer, augmenting in the same process."""
+        self.untrained_model(number)
+        script = Path(__file__).with_name("peer_steps.py")
+        words = [self.python, "-P", script, number, warm_up, count]
+        return float(measure(words, self.environment(augmenters=0)).output.split()[-1])
+
     def run(self, command: str, *arguments: Word) -> Measure:
         program = self.python.with_name(f"nnUNetv2_{command}")
         return measure([program, *arguments], self.environment())

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from benchmarks import metrics
+from autoseg import plan_and_preprocess
+from benchmarks import accuracy, metrics
 from benchmarks.bench import CHEST, FOLDERS, HIPPOCAMPUS, Bench, set_up
 from benchmarks.harness import Measure, Row, Word, autoseg, measure, report
 from benchmarks.peer import link_images
+from benchmarks.steps import Contest
 
 AUTO_TIME = "5m"  # Auto sizes its network by its time, so this bears on prediction too
+NNUNET_STEPS, PAPER_STEPS = (1, 4), (2, 5)  # to warm up, and to time
 
 
 def planning(bench: Bench) -> Iterator[Row]:
@@ -78,12 +81,43 @@ def _images(bench: Bench, number: int, count: int) -> Path:
     return link_images(list(bench.dataset(number).train.values())[:count], bench.scratch("images"))
 
 
+def nnunet_step(bench: Bench) -> Iterator[Row]:
+    root, raw = bench.work / "steps", bench.raw(HIPPOCAMPUS)
+    plan_and_preprocess(raw, root=root)
+    contest = Contest.of(raw, root, "nnUNet", "cpu")
+    ours = Measure(contest.seconds(contest.ours(), *NNUNET_STEPS))
+    peer = Measure(bench.peer.step_seconds(HIPPOCAMPUS, *NNUNET_STEPS))
+    what = "A step of nnU-Net's network on Hippocampus, data included"
+    yield Row(what, ours, peer, "2x with bfloat16, else 1.3x")
+
+
+def paper_steps(bench: Bench) -> Iterator[Row]:
+    root, raw = bench.work / "steps", bench.raw(HIPPOCAMPUS)
+    plan_and_preprocess(raw, root=root)
+    for trainer in ("DM2T", "HybridVestibule"):
+        contest = Contest.of(raw, root, trainer, "cpu")
+        ours, plain = (
+            Measure(contest.seconds(step, *PAPER_STEPS))
+            for step in (contest.ours(), contest.plain(autocast=False))
+        )
+        note = "peer: the same network in plain float32 PyTorch"
+        yield Row(f"A step of {trainer} on Hippocampus", ours, plain, "2x with bfloat16", note)
+
+
+def dice(bench: Bench) -> Iterator[Row]:
+    for name in ("five-folds", "sarcoma", "unlabelled"):
+        yield from accuracy.SECTIONS[name](accuracy.Runs(bench.data, bench.work))
+
+
 SECTIONS: dict[str, Callable[[Bench], Iterable[Row]]] = {
     "planning": planning,
     "nnunet-weights-small": nnunet_weights_small,
     "nnunet-weights-chest": nnunet_weights_chest,
     "auto-small": auto_small,
     "auto-chest": auto_chest,
+    "nnunet-step": nnunet_step,
+    "paper-steps": paper_steps,
+    "dice": dice,
     "metrics": lambda bench: metrics.measure(bench.data, bench.work),
 }
 

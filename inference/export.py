@@ -1,6 +1,5 @@
 """A model as an ONNX file, for use without Python or torch."""
 
-import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from autoseg.errors import InputError
+from autoseg.errors import InputError, needs_extra
 from autoseg.files import atomic
 from autoseg.inference.card import ModelCard
 from autoseg.inference.folder import load_model
@@ -44,10 +43,8 @@ def export(
             raise InputError(f"{file} exists. Choose another name, or add --overwrite.")
     if description.resolve().is_relative_to(Path(model).resolve()) and description.exists():
         raise InputError(f"{description} may be a part of the model. Choose another name.")
-    if importlib.util.find_spec("onnxscript") is None:
-        raise InputError(
-            "Export needs the extra `onnx`: in the checkout, pip install -e '.[onnx]'."
-        )
+    with needs_extra("onnx"):
+        import onnxscript  # noqa: F401  (torch's exporter runs on it)
     loaded = load_model(model, folds)
     network = _MeanLogits([fold_norms(network) for network in loaded.networks]).eval()
     if sum(parameter.nbytes for parameter in network.parameters()) > MAX_WEIGHT_BYTES:

@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -81,14 +82,13 @@ class Predictor:
         return np.stack([to_values(scores, self.labels, 0.5) for scores in slices])
 
     def _within_memory(self, work: Callable[[Volume, bool], T], volume: Volume) -> T:
-        for on_host in (False, True):
-            try:
-                with torch.inference_mode():
-                    return work(volume, on_host)
-            except torch.OutOfMemoryError:
-                log.info(
-                    f"{volume.name} did not fit on {self.hardware.device}; sums go to the host."
-                )
+        """Run `work(volume, on_host)` on the device, and again with host memory if need be."""
+        with torch.inference_mode():
+            with suppress(torch.OutOfMemoryError):
+                return work(volume, False)
+            log.info(f"{volume.name} does not fit on {self.hardware.device}; using the host too.")
+            with suppress(torch.OutOfMemoryError):
+                return work(volume, True)
         raise InputError(
             f"Even one tile of {volume.name} does not fit on {self.hardware.device}. Free the "
             "card's memory, or predict with --device cpu."
