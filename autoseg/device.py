@@ -1,6 +1,8 @@
 """The device and the precision, chosen from the hardware that is found."""
 
+import ctypes
 import os
+import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -45,10 +47,20 @@ def choose_hardware(device: str | None = None, precision: str | None = None) -> 
     chosen = _best_device() if device is None else _named_device(device)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
+    elif platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
     precision = precision or os.environ.get("AUTOSEG_PRECISION") or _fast_precision(chosen)
     if precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. Choose from {', '.join(PRECISIONS)}.")
     return Hardware(chosen, PRECISIONS[precision])
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc hands each step's tensors back to the system, and the next step faults them in."""
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_threshold, 2**25)  # the most that it allows
+    libc.mallopt(trim_threshold, 2**29)
 
 
 def _best_device() -> torch.device:

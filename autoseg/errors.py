@@ -1,6 +1,7 @@
 """The one exception that users are meant to see."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class InputError(Exception):
@@ -13,3 +14,15 @@ def raise_faults(faults: Sequence[str]) -> None:
         raise InputError(faults[0])
     if faults:
         raise InputError(f"{len(faults)} faults:\n" + "\n".join(f"- {f}" for f in faults))
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the import of a library that is installed only on request."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {error.name}, which is not installed. In autoseg's source folder, run: "
+            f"pip install -e '.[{extra}]'"
+        ) from None

@@ -16,9 +16,9 @@ import numpy as np
 from scipy import ndimage
 
 from autoseg.datasets.description import labels_by_value
-from autoseg.evaluation.masks import values_in
 from autoseg.evaluation.scores import score_case
 from autoseg.evaluation.summary import metric_table
+from autoseg.volumes.boxes import values_in
 from autoseg.volumes.io import read_labels, read_volume, write_like
 from benchmarks import harness, monai_script
 from benchmarks.harness import Measure, Row

@@ -8,12 +8,12 @@ import numpy as np
 import xxhash
 
 from autoseg.errors import InputError
-from autoseg.experiment_planning.label_stats import extents, values_in
+from autoseg.experiment_planning.label_stats import extents
 from autoseg.experiment_planning.preprocess import crop_box, tidy_mm
 from autoseg.experiment_planning.scans import Scan
 from autoseg.limits import MAX_CLASSES
 from autoseg.records import Record
-from autoseg.volumes.boxes import Box, bounding_box, box_shape, slabs
+from autoseg.volumes.boxes import Box, bounding_box, box_shape, slabs, values_in
 from autoseg.volumes.orientation import Orientation
 
 Triple = tuple[float, float, float]

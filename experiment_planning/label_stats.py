@@ -7,7 +7,7 @@ import cc3d
 import numpy as np
 
 from autoseg.experiment_planning.preprocess import to_indices
-from autoseg.volumes.boxes import Box, bounding_box, slabs
+from autoseg.volumes.boxes import Box, bounding_box, slabs, values_in
 
 LOCATIONS = 10_000  # kept of each class, at least
 SPARSEST_STEP = 100  # so at least 1% of a large one
@@ -19,15 +19,6 @@ class Extent:
     voxels: int
     box: Box
     centre: np.ndarray  # of mass, in voxels
-
-
-def values_in(label_map: np.ndarray) -> list[int]:
-    """The nonzero values, rising. Only the first voxel of each run is looked at."""
-    found: set[int] = set()
-    for rows in slabs(label_map.shape):
-        flat = label_map[rows].ravel()
-        found.update(np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist(), [int(flat[0])])
-    return sorted(found - {0})
 
 
 def extents(label_map: np.ndarray, values: list[int]) -> dict[int, Extent]:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from autoseg.errors import InputError
+from autoseg.errors import needs_extra
 from autoseg.files import write_text
 
 FILE = "log.jsonl"
@@ -18,12 +18,8 @@ class Journal:
         write_text(self.path, "".join(kept))
         self.board = None
         if tensorboard:
-            try:
+            with needs_extra("tensorboard"):
                 from torch.utils.tensorboard import SummaryWriter
-            except ImportError:
-                raise InputError(
-                    'TensorBoard is not installed. In the clone, run: pip install -e ".[tensorboard]"'
-                ) from None
             self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
 
     def add(self, row: dict[str, float]) -> None:

@@ -26,7 +26,8 @@ class Learner:
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.backends.cudnn.benchmark = True  # every step has the same shapes
-        self.network = network.to(device, memory_format=torch.channels_last_3d).train()
+        network.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        self.network = network.train()
         decay = trainer.teacher_decay()
         self.teacher = None if decay is None else Teacher(network, decay)
         self.optimiser = trainer.optimiser(network)

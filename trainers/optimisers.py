@@ -84,11 +84,12 @@ def orthogonalise(matrix: Tensor, steps: int = 4) -> Tensor:
         return orthogonalise(matrix.T, steps).T.contiguous()
     a, b, c = NEWTON_SCHULZ
     matrix = matrix / (matrix.norm() + 1e-12)
-    gram, total = matrix @ matrix.T, None
+    gram = matrix @ matrix.T
+    total = gram
     for step in range(steps):
         factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal().add_(a)
-        total = factor if total is None else factor @ total
+        total = factor @ total if step else factor
         if step < steps - 1:
             gram = factor @ gram @ factor
     return total @ matrix

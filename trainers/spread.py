@@ -11,7 +11,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from autoseg.errors import InputError, raise_faults
+from autoseg.errors import InputError, needs_extra, raise_faults
 from autoseg.progress import log
 from autoseg.trainers.fold import Fold
 from autoseg.trainers.request import Request
@@ -93,12 +93,8 @@ def submit(
     request: Request, folds: Sequence[str], options: Mapping[str, Any], cluster: str = "slurm"
 ) -> list[Any]:
     """One job a fold. `options` are submitit's, such as slurm_partition or timeout_min."""
-    try:
+    with needs_extra("slurm"):
         import submitit
-    except ImportError:
-        raise InputError(
-            'submitit is not installed. In the clone, run: pip install -e ".[slurm]"'
-        ) from None
     logs = request.run_folder() / "slurm"
     try:
         executor = submitit.AutoExecutor(

@@ -11,13 +11,13 @@ from autoseg.datasets.cases import Case
 from autoseg.datasets.description import labels_by_value
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError, raise_faults
-from autoseg.evaluation.masks import values_in
 from autoseg.evaluation.references import find_labels, pair_cases, some
 from autoseg.evaluation.report import draw_worst, write_report
 from autoseg.evaluation.scores import METRICS_FILE, TOLERANCE_MM, Score, score_case, write_scores
 from autoseg.evaluation.summary import Summary, summarise
 from autoseg.progress import log, track
 from autoseg.records import write_json
+from autoseg.volumes.boxes import values_in
 from autoseg.volumes.io import read_labels
 from autoseg.volumes.volume import Volume
 

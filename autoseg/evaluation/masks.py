@@ -19,15 +19,6 @@ def bounding_box(mask: np.ndarray) -> Box:
     return (boxes.bounding_box(mask) if mask.size else None) or NOWHERE
 
 
-def values_in(label_map: np.ndarray) -> list[int]:
-    """The nonzero values, rising. Sorting only the first voxel of each run saves most time."""
-    found: set[int] = set()
-    for rows in boxes.slabs(label_map.shape):
-        flat = label_map[rows].ravel()
-        found.update(np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist(), [int(flat[0])])
-    return sorted(found - {0})
-
-
 def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
     """Where `label_map` holds one of a few values. Much faster than np.isin."""
     mask = label_map == values[0]

@@ -53,6 +53,20 @@ class AgainstZero(nn.Module):
         return join(torch.zeros_like(logit), logit)
 
 
+def _classifier(width: int, classes: int, binary: bool) -> nn.Module:
+    """Starts out bold and on the background's side. Dice alone gives little gradient while the
+    probabilities are even, and at a rate of 3e-4 small weights need thousands of steps to grow."""
+    layer = conv(width, 1 if binary else classes)
+    assert layer.bias is not None
+    with torch.no_grad():
+        layer.weight.normal_(0, 3 / width**0.5)
+        layer.weight -= layer.weight.mean(1, keepdim=True)  # the features are all positive
+        layer.bias.fill_(-3)
+        if not binary:
+            layer.bias[0] = 0
+    return layer
+
+
 class MDACNN(EncoderDecoder):
     """`attention` adds the views J and K; `multiscale` a head on every level, not only the finest.
 
@@ -92,7 +106,7 @@ class MDACNN(EncoderDecoder):
         self.heads = nn.ModuleList(
             nn.Sequential(
                 conv_blocks([widths[i], *[widths[0]] * 3], kernels[i]),
-                conv(widths[0], 1 if binary else out_channels),
+                _classifier(widths[0], out_channels, binary),
                 AgainstZero() if binary else nn.Identity(),
             )
             for i in (levels if multiscale else [0])

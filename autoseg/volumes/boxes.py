@@ -42,3 +42,12 @@ def bounding_box(array: np.ndarray) -> Box | None:
         box.append(slice(first, last + 1))
         array = array[*before, box[-1]]
     return tuple(box)
+
+
+def values_in(label_map: np.ndarray) -> list[int]:
+    """The nonzero values, rising. Sorting only the first voxel of each run saves most time."""
+    found: set[int] = set()
+    for rows in slabs(label_map.shape):
+        flat = label_map[rows].ravel()
+        found.update(np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist(), [int(flat[0])])
+    return sorted(found - {0})

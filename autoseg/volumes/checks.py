@@ -39,18 +39,6 @@ def decoding(source: object) -> Iterator[None]:
         raise damaged(source, cause) from error
 
 
-@contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Around the import of a library that is installed only on request."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"This needs {error.name}, which is not installed. In autoseg's source folder, run: "
-            f"pip install -e '.[{extra}]'"
-        ) from None
-
-
 def check_size(shape: Sequence[int], channels: int, source: object) -> None:
     """To be called on what a header claims, before any voxel is read."""
     size = "x".join(map(str, shape))

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
-from autoseg.errors import InputError
-from autoseg.volumes.checks import check_affine, check_size, damaged, decoding, needs_extra
+from autoseg.errors import InputError, needs_extra
+from autoseg.volumes.checks import check_affine, check_size, damaged, decoding
 from autoseg.volumes.folders import is_dicom, visible
 from autoseg.volumes.volume import LPS, Volume
 

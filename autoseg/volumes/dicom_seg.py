@@ -10,9 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from autoseg import __version__
-from autoseg.errors import InputError
+from autoseg.errors import InputError, needs_extra
 from autoseg.files import atomic
-from autoseg.volumes.checks import needs_extra
 from autoseg.volumes.dicom import Series
 from autoseg.volumes.volume import Volume
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,7 +89,7 @@ class AutoTrainer(Trainer[AutoSettings]):
             f"{steps:.0f} steps, {self.passes:.0f} passes over the labelled scans.",
             "spacing": f"At {spacing} mm a patch holds {share:.0%} of a median scan; the "
             f"thinnest class is {thinnest:.1f} mm across.",
-            "augmentation": f"Each change has a chance of {self._chance:.0%}, rising with the passes"
+            "augmentation": f"Each change has a chance of {self._chance:.0%}, set by the passes"
             + ("; so many cases need only left-right flips." if flips else "."),
         }
         if self.task.unlabelled:

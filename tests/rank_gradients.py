@@ -1,0 +1,38 @@
+"""Run by each rank, and alone: one step of DM2T, whose gradients and teacher are then saved."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from autoseg import ranks
+from autoseg.experiment_planning.cache import cache_cases
+from autoseg.networks.registry import build_network
+from autoseg.trainers.batches import Batches
+from autoseg.trainers.learner import Learner
+from autoseg.trainers.sampling import Sampler
+from tests.training import SMALL, make_trainer
+
+
+def one_step(root):
+    trainer = make_trainer(root, "DM2T", noise=0, **SMALL)
+    planned, configuration = trainer.task.planned, trainer.configuration
+    cases = list(planned.dataset.train.values())
+    cached = cache_cases(planned, planned.plan.preprocessing(configuration), cases)
+    samplers = tuple(
+        Sampler(cached, configuration.patch, configuration.spacing_mm, labelled, foreground=0.5)
+        for labelled in (True, False)
+    )
+    torch.manual_seed(0)
+    learner = Learner(trainer, build_network(trainer.network()), seed=0)
+    for parameter in learner.teacher.network.parameters():
+        parameter.mul_(0.9)  # or the consistency term would have no gradient
+    learner.step(next(Batches(samplers, 4, seed=0).stream(0, torch.device("cpu"), 0)), 0, 1.0)
+    return [
+        torch.cat([p.grad.flatten() for p in learner.network.parameters()]),
+        torch.cat([p.flatten() for p in learner.teacher.network.parameters()]),
+    ]
+
+
+if __name__ == "__main__":
+    torch.save(one_step(Path(sys.argv[1])), Path(sys.argv[1]) / f"rank{ranks.rank()}.pt")

@@ -1,0 +1,108 @@
+"""Two CPU processes over gloo on 127.0.0.1, folds side by side, and submitit's local executor."""
+
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from autoseg import InputError
+from autoseg.experiment_planning.planned import load_planned
+from autoseg.trainers import spread
+from autoseg.trainers.request import make_request
+from tests.rank_gradients import one_step
+from tests.training import (
+    SMALL,
+    SMALL_FLAGS,
+    command,
+    log_rows,
+    same_weights,
+    start,
+    train,
+    wait_until,
+    workspace,
+)
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    monkeypatch.chdir(Path(__file__).parents[1])
+    return workspace(tmp_path)
+
+
+def torchrun(*words):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return start([sys.executable, "-m", "torch.distributed.run", *launch, *map(str, words)])
+
+
+def finish(process):
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root):
+    finish(torchrun("-m", "tests.rank_gradients", root))
+    first, second = (torch.load(root / f"rank{rank}.pt") for rank in (0, 1))
+    alone = one_step(root)[0]
+    assert (first[0] - alone).norm() < 1e-3 * alone.norm()
+    assert torch.equal(first[0], second[0]) and torch.equal(first[1], second[1])
+
+
+def test_training_resumes_after_one_rank_is_killed(root):
+    def launch(name):
+        words = command("train", 1, "3d", "Auto", 0, "--steps", 120, "--name", name, *SMALL_FLAGS)
+        return torchrun("--no-python", *words, "--root", root, "--device", "cpu")
+
+    folder = root / "results/Dataset001_Blobs/Auto_3d_killed/fold_0"
+    process = launch("killed")
+    wait_until((folder / "checkpoint.pt").exists, process)
+    max(psutil.Process(process.pid).children(), key=lambda child: child.pid).kill()
+    process.communicate(timeout=300)
+    assert process.returncode and not (folder / "model.json").exists()
+    assert "Resuming at step" in finish(launch("killed"))
+    finish(launch("unbroken"))
+    assert same_weights(folder, root / "results/Dataset001_Blobs/Auto_3d_unbroken/fold_0")
+    assert len(list(folder.glob("validation/*.nii.gz"))) == 2
+
+
+def test_ranks_share_one_clock_through_the_stages_of_a_method(root):
+    words = command("train", 1, "3d", "HybridVestibule", 0, "--time", "20s", *SMALL_FLAGS)
+    finish(torchrun("--no-python", *words, "--root", root, "--device", "cpu"))
+    assert log_rows(root / "results/Dataset001_Blobs/HybridVestibule_3d/fold_0")[-1]["done"] == 1
+
+
+def request(root, steps):
+    return make_request(load_planned(1, root), "3d", "Auto", SMALL, steps=steps, device="cpu")
+
+
+def test_folds_spread_over_devices_equal_those_trained_in_turn(root):
+    asked = request(root, 6)
+    spread.on_devices(asked, ["0", "1", "2"], ["cpu", "cpu"])
+    for fold in range(3):
+        alone = train(root, fold=fold, name="alone").folder
+        assert same_weights(asked.run_folder() / f"fold_{fold}", alone)
+
+
+def test_a_preempted_job_saves_and_resumes(root):
+    asked = request(root, 200)
+    folder = asked.run_folder() / "fold_0"
+    (job,) = spread.submit(asked, ["0"], {}, cluster="local")
+    wait_until((folder / "checkpoint.pt").exists, job._process)
+    job._process.send_signal(signal.SIGUSR2)  # Slurm's warning
+    spread.wait_for([job])
+    assert "Resuming at step" in job.stdout()
+    assert same_weights(folder, train(root, steps=200, name="alone").folder)
+
+
+def test_slurm_without_a_cluster_is_refused(root, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(InputError, match="srun"):
+        train(root, slurm={})

@@ -1,0 +1,169 @@
+"""Stopping a run in every way, and carrying on."""
+
+import errno
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from autoseg import InputError
+from autoseg.cli.train import main
+from autoseg.trainers.checkpoint import load_checkpoint, save_checkpoint
+from autoseg.trainers.learner import Learner
+from autoseg.trainers.optimisers import Muon
+from tests.training import (
+    SMALL_FLAGS,
+    command,
+    edit_json,
+    log_rows,
+    same_weights,
+    start,
+    train,
+    wait_until,
+    workspace,
+)
+
+NAME = "Dataset001_Blobs"
+STORED = Path(__file__).parent / "stored" / "v1"
+
+
+@pytest.fixture
+def root(tmp_path):
+    return workspace(tmp_path)
+
+
+def stop_at(monkeypatch, number, act):
+    """Call `act(learner)` before step `number`, once."""
+    real = Learner.step
+
+    def step(learner, batch, step, done):
+        if step + 1 == number:
+            monkeypatch.undo()
+            act(learner)
+        return real(learner, batch, step, done)
+
+    monkeypatch.setattr(Learner, "step", step)
+
+
+def stopped(root, monkeypatch, trainer="Auto", at=7, **options):
+    stop_at(monkeypatch, at, lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(root, trainer, steps=12, **options)
+    return root / "results" / NAME / f"{trainer}_3d" / "fold_0" / "checkpoint.pt"
+
+
+@pytest.mark.parametrize(
+    ("trainer", "at"), [("Auto", 7), ("DM2T", 7), ("HybridVestibule", 2), ("HybridVestibule", 4)]
+)
+def test_ctrl_c_loses_nothing(root, monkeypatch, trainer, at):
+    checkpoint = stopped(root, monkeypatch, trainer, at)
+    assert torch.load(checkpoint)["position"]["step"] == at
+    resumed = train(root, trainer, steps=12).folder
+    assert same_weights(resumed, train(root, trainer, steps=12, name="unbroken").folder)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_command_carries_on_and_leaves_no_worker(root, number):
+    words = ["1", "3d", "Auto", "0", "--steps", "200", "--root", str(root), "--device", "cpu"]
+    words += [*SMALL_FLAGS, "workers=1"]
+    folder = root / "results" / NAME / "Auto_3d" / "fold_0"
+    process = start(command("train", *words))
+    wait_until((folder / "checkpoint.pt").exists, process)
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(InputError, match="Another autoseg command"):
+        train(root, steps=200)
+    workers = psutil.Process(process.pid).children()
+    process.send_signal(number)
+    process.send_signal(signal.SIGCONT)
+    output = process.communicate(timeout=120)[0]  # ends only when the workers have gone too
+    assert workers and process.returncode and "Traceback" not in output
+    assert not (folder / "model.json").exists()
+    assert main(words) == 0 and main([*words, "--name", "unbroken"]) == 0
+    assert same_weights(folder, root / "results" / NAME / "Auto_3d_unbroken" / "fold_0")
+    steps = [row["step"] for row in log_rows(folder)]
+    assert steps == sorted(set(steps))
+
+
+def test_a_killed_loader_worker_is_named(root, monkeypatch):
+    before = set(psutil.Process().children())
+    stop_at(monkeypatch, 3, lambda _: (set(psutil.Process().children()) - before).pop().kill())
+    with pytest.raises(InputError, match=r"(?s)worker died .*cases case_.*(Killed|unexpectedly)"):
+        train(root, steps=5000, settings={"workers": 1})
+
+
+def test_nan_names_the_step_and_spares_the_checkpoint(root, monkeypatch):
+    stop_at(
+        monkeypatch, 8, lambda learner: next(learner.network.parameters()).data.fill_(torch.nan)
+    )
+    with pytest.raises(InputError, match="at step 8"):
+        train(root, steps=12)
+    assert same_weights(train(root, steps=12).folder, train(root, steps=12, name="other").folder)
+
+
+def test_a_full_disk_spares_the_checkpoint(root, monkeypatch, capsys):
+    checkpoint = stopped(root, monkeypatch)
+    before = checkpoint.read_bytes()
+
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert main(["1", "3d", "Auto", "0", "--steps", "12", "--root", str(root), *SMALL_FLAGS]) == 1
+    assert f"{checkpoint}: No space left" in capsys.readouterr().err
+    assert checkpoint.read_bytes() == before and not list(checkpoint.parent.glob(".partial*"))
+
+
+def test_resuming_after_a_change_is_refused_by_name(root, monkeypatch):
+    checkpoint = stopped(root, monkeypatch)
+    before, plans = checkpoint.read_bytes(), root / "preprocessed" / NAME / "plans.json"
+    planned = plans.read_bytes()
+    edit_json(plans, lambda plan: plan.update(mirror_axes=[]))
+    with pytest.raises(InputError, match="plan mirror_axes was"):
+        train(root, steps=12)
+    plans.write_bytes(planned)
+    labels = root / "raw" / NAME / "labelsTr"
+    shutil.copy(labels / "case_00.nii.gz", labels / "case_01.nii.gz")
+    with pytest.raises(InputError, match="case case_01 was"):
+        train(root, steps=12)
+    assert checkpoint.read_bytes() == before
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("fault", ["truncated", "bit", "pickle", "newer"])
+def test_a_bad_checkpoint_is_refused_and_runs_nothing(root, monkeypatch, fault):
+    checkpoint = stopped(root, monkeypatch)
+    data = bytearray(checkpoint.read_bytes())
+    if fault == "pickle":
+        torch.save({"format_version": 1, "network": Trap(root / "ran")}, checkpoint)
+    elif fault == "newer":
+        torch.save({"format_version": 2}, checkpoint)
+    else:
+        data[len(data) // 2] ^= 1
+        checkpoint.write_bytes(data if fault == "bit" else data[:1000])
+    with pytest.raises(InputError, match=r"checkpoint\.pt (is damaged|has .*Upgrade)"):
+        train(root, steps=12)
+    assert not (root / "ran").exists()
+
+
+def test_the_stored_checkpoint_opens(tmp_path):
+    network = torch.nn.Conv3d(8, 8, 1)
+    parts = {"network": network, "optimiser": Muon(network.parameters(), 1, 0)}
+    position = load_checkpoint(STORED, parts)
+    assert (position.step, position.done, position.seconds) == (3, 0.25, 1.5)
+    assert network.bias.tolist() == list(range(8))
+    assert float(parts["optimiser"].state[network.bias]["count"]) == 3
+    save_checkpoint(tmp_path, position, parts)
+    assert (
+        torch.load(tmp_path / "checkpoint.pt").keys() == torch.load(STORED / "checkpoint.pt").keys()
+    )
