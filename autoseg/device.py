@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import psutil
@@ -21,7 +21,8 @@ class Hardware:
     dtype: torch.dtype
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        full = self.dtype == torch.float32
+        return nullcontext() if full else torch.autocast(self.device.type, self.dtype)
 
     def free_bytes(self) -> int:
         if self.device.type != "cuda":

@@ -56,6 +56,7 @@ class ModelCard(Record):
     mirror_axes: tuple[Axis, ...]
     network: NetworkSpec
     cascade: bool = False  # the model in previous_stage/ adds one input channel a foreground value
+    position_axis: Axis | None = None  # adds a channel after the scan's own; see position.py
     overlap: Annotated[float, Field(ge=0, le=MAX_OVERLAP)] = 0.5  # of tiles, as a share of `patch`
     # The largest tile, for a network whose result does not depend on the tile's size (only local
     # operations and batch norm). Larger tiles repeat less work in their overlaps.
@@ -73,9 +74,11 @@ class ModelCard(Record):
             raise ValueError(f"a patch of {tile} is over the limit of {MAX_TILE_VOXELS} voxels")
         if len(set(self.mirror_axes)) != len(self.mirror_axes):
             raise ValueError(f"the mirror axes {self.mirror_axes} repeat an axis")
-        added = len(self.labels.values) - 1 if self.cascade else 0
+        added = (self.position_axis is not None) + (len(self.labels.values) - 1) * self.cascade
         needed = {
-            "in_channels": len(self.preprocessing.channels) + added,
+            "in_channels": len(self.preprocessing.channels)
+            + added
+            + (self.position_axis is not None),
             "out_channels": self.labels.outputs,
         }
         for key, count in needed.items():

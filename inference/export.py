@@ -74,7 +74,7 @@ def _describe(card: ModelCard) -> dict[str, object]:
         "output": ["batch", card.labels.outputs, *card.patch],
         "activation": "sigmoid" if card.labels.has_regions else "softmax",
         "output_values": card.labels.region_order or card.labels.values,
-        **{key: fields[key] for key in (*kept, "labels", "choices")},
+        **{key: fields[key] for key in (*kept, "position_axis", "labels", "choices")},
     }
 
 

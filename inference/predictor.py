@@ -19,6 +19,7 @@ from autoseg.experiment_planning.preprocess import Placement, preprocess, prepro
 from autoseg.inference.card import Choices, Groups
 from autoseg.inference.decode import mask_dtype, resample_slabs, to_probabilities, to_values
 from autoseg.inference.model import Model, check_alike, merge_alike, vote
+from autoseg.inference.position import with_position
 from autoseg.inference.postprocess import keep_largest
 from autoseg.inference.runner import Runner
 from autoseg.inference.sliding import slide
@@ -123,7 +124,9 @@ class _Member:
         self.device = hardware.device
         self.mirror = model.card.choices.mirror if mirror is None else mirror
         check_alike([model, *model.previous])
-        self.previous = Predictor(model.previous, hardware, mirror) if model.card.cascade else None
+        self.previous = (
+            Predictor(model.previous, hardware, self.mirror) if model.card.cascade else None
+        )
 
     def logits(
         self, volume: Volume, on_host: bool
@@ -139,6 +142,8 @@ class _Member:
     def _input(self, volume: Volume, device: torch.device) -> tuple[Tensor, Placement]:
         to_device = partial(torch.as_tensor, device=device)
         image, placement = preprocess(volume, self.card.preprocessing, to_device)
+        if (axis := self.card.position_axis) is not None:
+            image = with_position(image, axis, 0, placement.shape[axis])
         if self.previous is None:
             return image, placement
         labels = self.card.labels

@@ -45,6 +45,7 @@ def assemble(
         mirror_axes=tuple(a for a in trainer.mirror_axes() if a in trainer.plan.mirror_axes),
         network=trainer.network(),
         cascade=first_stage is not None,
+        position_axis=trainer.position_axis(),
         provenance=_provenance(request, fold, roles, trainer, earlier),
         **trainer.tiling(),
     )

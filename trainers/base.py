@@ -84,6 +84,10 @@ class Trainer(Generic[S]):
         """Those that the plan does not allow are dropped."""
         return self.plan.mirror_axes
 
+    def position_axis(self) -> int | None:
+        """An axis along which the network is told where each voxel lies."""
+        return None
+
     def host_transform(self) -> HostTransform | None:
         """Further changes to a patch's intensities, in numpy. Must be picklable."""
         return None
@@ -126,7 +130,7 @@ class Trainer(Generic[S]):
     @property
     def in_channels(self) -> int:
         coarse = len(self.labels.values) - 1 if self.configuration.previous_stage else 0
-        return len(self.plan.channels) + coarse
+        return len(self.plan.channels) + (self.position_axis() is not None) + coarse
 
     def spec(self, name: str, **arguments: Any) -> NetworkSpec:
         """The network `name` with this task's input and output channels."""

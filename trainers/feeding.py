@@ -42,6 +42,7 @@ def make_feed(
             card.preprocessing.spacing_mm,
             foreground=trainer.foreground_share(),
             mirror_axes=card.mirror_axes,
+            position_axis=card.position_axis,
             augmentation=trainer.augmentation(),
             coarse=predict_coarse(folder, card, cases(known), hardware) if card.cascade else (),
         )

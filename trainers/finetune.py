@@ -23,14 +23,11 @@ class Parent:
 
     def adapt(self, card: ModelCard, trainer: Trainer[Any]) -> ModelCard:
         """`card` with the parent's network, and the input that its weights expect."""
-        own, new = self.card, card.network.arguments
-        if own.network.arguments["in_channels"] != new["in_channels"] or (
-            own.cascade != card.cascade or (own.patch[0] == 1) != (card.patch[0] == 1)
-        ):
+        own = self.card
+        if _input(own) != _input(card):
             raise InputError(
-                f"{self.source} takes {own.network.arguments['in_channels']} channels in patches "
-                f"of {own.patch}, and this run has {new['in_channels']} in {card.patch}. "
-                "Start from a model with the same channels and kind of configuration."
+                f"{self.source} takes {_input(own)}, but this run has {_input(card)}. Start from a "
+                "model with the same channels and kind of configuration."
             )
         if trainer.staged and own.network.name != card.network.name:
             raise InputError(
@@ -48,7 +45,7 @@ class Parent:
                 own.preprocessing.channels, card.preprocessing.channels, strict=True
             )
         )
-        arguments = own.network.arguments | {"out_channels": new["out_channels"]}
+        arguments = own.network.arguments | {"out_channels": card.labels.outputs}
         if arguments.get("binary"):
             arguments["binary"] = own.labels.outputs == card.labels.outputs and (
                 not card.labels.has_regions
@@ -58,6 +55,7 @@ class Parent:
             # Reoriented, because the plan's mirror axes mean nothing on scans as they were stored.
             preprocessing=replace(own.preprocessing, channels=channels, reorient=True),
             patch=own.patch,
+            position_axis=own.position_axis,
             tile=own.tile,
             overlap=own.overlap,
             mirror_axes=_mirror_axes(card, own),
@@ -95,6 +93,11 @@ def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
             f"fold_{fold}, or from a model of other scans."
         )
     return Parent(source, model.card, model.networks[0])
+
+
+def _input(card: ModelCard) -> str:
+    coarse = f" and a coarse mask of {len(card.labels.values)} values" if card.cascade else ""
+    return f"{len(card.preprocessing.channels)} channels{coarse} in {2 + (card.patch[0] > 1)}D"
 
 
 def _title(dataset: str) -> str:

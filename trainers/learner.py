@@ -12,6 +12,7 @@ from autoseg import ranks
 from autoseg.networks.base import Network
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.batches import Batch
+from autoseg.trainers.joint import share_batch_norms
 from autoseg.trainers.teacher import Scales, Teacher
 
 # Compiling takes a minute or two, which shorter runs would not win back.
@@ -38,8 +39,7 @@ class Learner:
         self.student: nn.Module = Scales(network)
         if shared:
             ranks.join()
-            if on_gpu:  # torch has no SyncBatchNorm for the CPU
-                self.student = nn.SyncBatchNorm.convert_sync_batchnorm(self.student)
+            share_batch_norms(network, device)
             self.student = DistributedDataParallel(
                 self.student, find_unused_parameters=trainer.staged
             )

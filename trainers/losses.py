@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autoseg import ranks
 from autoseg.datasets.labels import Labels
+from autoseg.trainers.joint import over_ranks
 
 SMOOTH = 1e-5
 SPACE = (2, 3, 4)
@@ -110,20 +110,3 @@ def shrink(indices: Tensor, shape: Sequence[int]) -> Tensor:
         return indices
     small = functional.interpolate(indices[:, None].float(), tuple(shape), mode="nearest-exact")
     return small[:, 0].to(indices.dtype)
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: object, value: Tensor) -> Tensor:
-        total = value.clone(memory_format=torch.contiguous_format)
-        torch.distributed.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(ctx: object, *gradients: Tensor) -> Tensor:
-        # Every rank holds the same loss, and DistributedDataParallel will divide by their number.
-        return gradients[0] * ranks.world_size()
-
-
-def over_ranks(value: Tensor) -> Tensor:
-    return value if ranks.world_size() == 1 else _SumOverRanks.apply(value)

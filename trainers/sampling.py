@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autoseg.experiment_planning.cache import CachedCase
+from autoseg.inference.position import with_position
 from autoseg.trainers.augmentation import Augmentation, draw_matrix, vary_intensity, warp
 
 # Runs in a loader worker on one finished patch: (C, D, H, W) float32 -> the same.
@@ -41,6 +42,7 @@ class Sampler:
     mirror_axes: tuple[int, ...] = ()
     augmentation: Augmentation = field(default_factory=Augmentation)
     coarse: Sequence[str] = ()  # a cascade's .npy file for each case
+    position_axis: int | None = None
     resident: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def keep_on(self, device: torch.device) -> None:
@@ -76,7 +78,10 @@ class Sampler:
         first = np.clip(np.floor(centre - reach), 0, shape - 1).astype(int)
         last = np.clip(np.ceil(centre + reach), 0, shape - 1).astype(int)
         box = tuple(slice(a, b + 1) for a, b in zip(first, last, strict=True))
-        return Cut(*self._read(index, box), centre - first, matrix, rng)
+        image, labels = self._read(index, box)
+        if (axis := self.position_axis) is not None:
+            image = with_position(image, axis, int(first[axis]), int(shape[axis]))
+        return Cut(image, labels, centre - first, matrix, rng)
 
     def finish(self, cut: Cut, device: torch.device) -> tuple[Tensor, Tensor]:
         """The augmented patch on `device`: float32 (C, D, H, W), and (L, D, H, W) indices."""

@@ -1,8 +1,10 @@
 """Folds side by side: one on each visible GPU, or one Slurm job each."""
 
+import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -68,6 +70,8 @@ class FoldJob:
     def __call__(self, request: Request, fold: str) -> list[str]:
         import submitit
 
+        log.addHandler(logging.StreamHandler(sys.stdout))
+        log.setLevel(logging.INFO)
         requeue = signal.getsignal(number := submitit.JobEnvironment()._usr_sig())
         warned = []
 

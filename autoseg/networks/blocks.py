@@ -28,6 +28,19 @@ def conv(
     return Conv3d(inputs, outputs, tuple(kernel), tuple(stride), padding, spread, bias=bias)  # type: ignore[arg-type]
 
 
+def classifier(width: int, outputs: int) -> Conv3d:
+    """A last layer that starts out bold, and on the background's side. Small weights and even
+    probabilities would cost a short run most of its steps before a small class shows."""
+    layer = conv(width, outputs)
+    assert layer.bias is not None
+    with torch.no_grad():
+        layer.weight.normal_(0, 3 / width**0.5)
+        layer.weight -= layer.weight.mean(1, keepdim=True)  # the features are all positive
+        layer.bias.fill_(-3)
+        layer.bias[0] = 0 if outputs > 1 else -3
+    return layer
+
+
 def conv_norm(
     inputs: int, outputs: int, kernel: Axes = ONE, stride: Axes = ONE, dilation: int = 1
 ) -> nn.Sequential:

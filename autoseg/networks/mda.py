@@ -6,7 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autoseg.networks.blocks import EncoderDecoder, conv, conv_block, conv_blocks, join, up_convs
+from autoseg.networks.blocks import (
+    EncoderDecoder,
+    classifier,
+    conv,
+    conv_block,
+    conv_blocks,
+    join,
+    up_convs,
+)
 from autoseg.networks.layers import Axes, MaxPool
 
 
@@ -53,20 +61,6 @@ class AgainstZero(nn.Module):
         return join(torch.zeros_like(logit), logit)
 
 
-def _classifier(width: int, classes: int, binary: bool) -> nn.Module:
-    """Starts out bold and on the background's side. Dice alone gives little gradient while the
-    probabilities are even, and at a rate of 3e-4 small weights need thousands of steps to grow."""
-    layer = conv(width, 1 if binary else classes)
-    assert layer.bias is not None
-    with torch.no_grad():
-        layer.weight.normal_(0, 3 / width**0.5)
-        layer.weight -= layer.weight.mean(1, keepdim=True)  # the features are all positive
-        layer.bias.fill_(-3)
-        if not binary:
-            layer.bias[0] = 0
-    return layer
-
-
 class MDACNN(EncoderDecoder):
     """`attention` adds the views J and K; `multiscale` a head on every level, not only the finest.
 
@@ -106,7 +100,7 @@ class MDACNN(EncoderDecoder):
         self.heads = nn.ModuleList(
             nn.Sequential(
                 conv_blocks([widths[i], *[widths[0]] * 3], kernels[i]),
-                _classifier(widths[0], out_channels, binary),
+                classifier(widths[0], 1 if binary else out_channels),
                 AgainstZero() if binary else nn.Identity(),
             )
             for i in (levels if multiscale else [0])

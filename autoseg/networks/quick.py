@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from autoseg.networks.base import Network
-from autoseg.networks.blocks import conv, conv_block
+from autoseg.networks.blocks import classifier, conv_block
 from autoseg.networks.layers import Axes, UpConv
 
 
@@ -33,7 +33,7 @@ class QuickUNet(Network):
             )
             self.up.append(UpConv(width, above, stride, bias=False))
             self.merge.append(conv_block(above, above, kernels[level - 1]))
-        self.head = conv(widths[0], out_channels)
+        self.head = classifier(widths[0], out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
         skips = []

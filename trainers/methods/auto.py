@@ -134,6 +134,12 @@ class AutoTrainer(Trainer[AutoSettings]):
             return self.plan.mirror_axes
         return tuple(a for a in self.plan.mirror_axes if self.plan.transpose[a] == LEFT_RIGHT)
 
+    def position_axis(self) -> int | None:
+        """Only left-right: along the other axes, a field of view can begin anywhere."""
+        axis = self.plan.transpose.index(LEFT_RIGHT)
+        sided = axis not in self.plan.mirror_axes and len(self.labels.structures) > 1
+        return axis if sided else None
+
     def build_loss(self) -> Loss:
         return Loss.of(self.labels, self.task.hardware.device, batch_dice=True)
 

@@ -1,0 +1,15 @@
+"""An input channel that says how far to the right a voxel lies. Without it, a patch that is
+smaller than the scan often cannot tell a left organ from its twin."""
+
+import torch
+from torch import Tensor
+
+EDGE = 2.0  # its value at the scan's right edge, and minus that at the left
+
+
+def with_position(image: Tensor, axis: int, start: int, size: int) -> Tensor:
+    """`image` (C, D, H, W) begins at voxel `start` of the scan's `size` along `axis`."""
+    voxels = torch.arange(start, start + image.shape[1 + axis], device=image.device)
+    ramp = (EDGE * ((2 * voxels + 1) / size - 1)).to(image.dtype)
+    channel = ramp.view(1, *(-1 if a == axis else 1 for a in range(3))).expand_as(image[:1])
+    return torch.cat([image, channel])
