@@ -76,9 +76,7 @@ class ModelCard(Record):
             raise ValueError(f"the mirror axes {self.mirror_axes} repeat an axis")
         added = (self.position_axis is not None) + (len(self.labels.values) - 1) * self.cascade
         needed = {
-            "in_channels": len(self.preprocessing.channels)
-            + added
-            + (self.position_axis is not None),
+            "in_channels": len(self.preprocessing.channels) + added,
             "out_channels": self.labels.outputs,
         }
         for key, count in needed.items():

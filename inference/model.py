@@ -34,15 +34,8 @@ def merge_alike(models: Sequence[Model]) -> list[Model]:
     kinds: dict[object, list[Model]] = {}
     for model in models:
         c = model.card
-        tiles = (
-            c.preprocessing,
-            c.cascade,
-            c.position_axis,
-            c.patch,
-            c.tile,
-            c.overlap,
-            c.mirror_axes,
-        )
+        inputs = (c.preprocessing, c.cascade, c.position_axis)
+        tiles = (*inputs, c.patch, c.tile, c.overlap, c.mirror_axes)
         # A tile that grows must suit every network's poolings.
         poolings = str(c.network.arguments.get("strides")) if c.tile else None
         kinds.setdefault((c.labels, tiles, poolings), []).append(model)
