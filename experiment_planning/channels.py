@@ -13,6 +13,7 @@ from autoseg.experiment_planning.plan import Channel, Scheme
 CT = "CT"
 UNKNOWN = "unknown"
 AIR_BELOW_HU = -500
+FAT_BELOW_HU = -50
 MASKED_BELOW = 0.75  # of a scan's voxels left by the crop
 # By the names that nnU-Net gives them.
 BY_NAME: dict[str, Scheme] = {"nonorm": "none", "rescale_to_0_1": "rescale", "rgb_to_0_1": "rgb"}
@@ -43,7 +44,10 @@ def plan_channel(name: str, index: int, fingerprint: Fingerprint) -> tuple[Chann
     """The channel and the reason for it."""
     values, weights = foreground_intensities(fingerprint, index)
     if name == CT:
-        hounsfield = holds_air(fingerprint, index)
+        # Scans that were cropped to an organ, or clipped to soft tissue, have fat but no air.
+        hounsfield = holds_air(fingerprint, index) or all(
+            facts.ranges[index][0] < FAT_BELOW_HU for facts in fingerprint.cases.values()
+        )
         values = np.maximum(values, AIR_HU)
         low, high = np.quantile(values, [0.005, 0.995], weights=weights, method="inverted_cdf")
         reason = "CT has a fixed scale: clipped to the foreground's 0.5 and 99.5 percentiles"

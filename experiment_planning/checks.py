@@ -3,17 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.datasets.dataset import Dataset
 from autoseg.datasets.labels import Labels
-from autoseg.experiment_planning.channels import AIR_BELOW_HU, CT, channel_names
+from autoseg.experiment_planning.channels import AIR_BELOW_HU, CT, FAT_BELOW_HU, channel_names
 from autoseg.experiment_planning.facts import CaseFacts
 from autoseg.experiment_planning.fingerprint import Fingerprint, shape_at
 from autoseg.experiment_planning.normalise import AIR_HU, lacks_hounsfield
 from autoseg.experiment_planning.preprocess import size_fault
-from autoseg.experiment_planning.splits import listed, shared_patients
+from autoseg.experiment_planning.splits import shared_patients
 
 Pairs = Sequence[tuple[Case, CaseFacts]]
+BYTE_MAX = 255
 
 
 def dataset_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
@@ -63,7 +64,7 @@ def preset_faults(dataset: Dataset, fingerprint: Fingerprint, preset: str) -> It
     for index, name in enumerate(channel_names(dataset.channel_names, fingerprint)):
         ranges = [facts.ranges[index] for facts in fingerprint.cases.values()]
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
-        if name == CT and lacks_hounsfield(low) and high <= 255:
+        if name == CT and lacks_hounsfield(low) and high <= BYTE_MAX:
             yield (
                 f"The preset {preset} has a window in Hounsfield units, but the scans of "
                 f"{dataset.folder} range from {low:g} to {high:g}. Return them to HU, or plan "
@@ -96,9 +97,7 @@ def _identical_scans(pairs: Pairs) -> Iterator[str]:
     for case, facts in pairs:
         copies[facts.digest].append(case)
     for cases in copies.values():
-        # A test scan without labels is never scored, so it may serve as an unlabelled one too.
-        harmless = not any(case.label for case in cases) and len({c.name for c in cases}) == 1
-        if len(cases) > 1 and not harmless:
+        if len(cases) > 1:
             yield (
                 f"{' and '.join(str(case.images[0]) for case in cases)} hold the same image, so a "
                 "model could be scored on a scan that it has seen. Keep one of them."
@@ -106,22 +105,24 @@ def _identical_scans(pairs: Pairs) -> Iterator[str]:
 
 
 def _test_patients(dataset: Dataset) -> Iterator[str]:
-    scored = [name for name, case in dataset.test.items() if case.label]
-    declared = [name for name in scored if name in dataset.patients and name not in dataset.train]
+    declared = (dataset.test.keys() & dataset.patients.keys()) - dataset.train.keys()
     if shared := shared_patients(dataset, dataset.train, declared):
         yield (
             f'{dataset.folder / "dataset.json"}: by "patients", the training and the test cases '
-            f"share a patient: {listed(shared)}. Keep all of a patient's scans on one side."
+            f"share a patient: {some(shared)}. Keep all of a patient's scans on one side."
         )
 
 
 def _mixed_units(pairs: Pairs, channel: int) -> Iterator[str]:
     def described(group: Pairs, most: int) -> str:
         ranges = ((case.name, *facts.ranges[channel]) for case, facts in group)
-        return listed((f"{n} ({max(low, AIR_HU):g} to {high:g})" for n, low, high in ranges), most)
+        return some((f"{n} ({max(low, AIR_HU):g} to {high:g})" for n, low, high in ranges), most)
 
     hounsfield = [pair for pair in pairs if pair[1].ranges[channel][0] < AIR_BELOW_HU]
     others = [pair for pair in pairs if lacks_hounsfield(pair[1].ranges[channel][0])]
+    if not hounsfield:  # in a set without air a scan may lack fat too, so it must fit a byte
+        hounsfield = [pair for pair in pairs if pair[1].ranges[channel][0] < FAT_BELOW_HU]
+        others = [pair for pair in others if pair[1].ranges[channel][1] <= BYTE_MAX]
     if hounsfield and others:
         yield (
             f"The CT scans mix units. Not in Hounsfield units: {described(others, 100)}. "

@@ -3,17 +3,16 @@
 import math
 from dataclasses import dataclass, field, replace
 
-import cc3d
 import numpy as np
 import xxhash
 
 from autoseg.errors import InputError
-from autoseg.experiment_planning.label_stats import extents
-from autoseg.experiment_planning.preprocess import crop_box, tidy_mm
+from autoseg.experiment_planning.preprocess import tidy_mm
 from autoseg.experiment_planning.scans import Scan
 from autoseg.limits import MAX_CLASSES
 from autoseg.records import Record
-from autoseg.volumes.boxes import Box, bounding_box, box_shape, slabs, values_in
+from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, box_shape, crop_box, slabs, values_in
+from autoseg.volumes.label_maps import components, extents
 from autoseg.volumes.orientation import Orientation
 
 Triple = tuple[float, float, float]
@@ -61,7 +60,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
     if scan.label is None:
         return facts
     label = orientation.apply(scan.label.data[0])
-    if (box := bounding_box(label)) is None:
+    if (box := bounding_box(label)) == NOWHERE:
         return replace(facts, label_digest="background")
     label = label[box]
     values = values_in(label)
@@ -79,7 +78,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
         label_digest=_content_digest(label[None], np.int32, box),
         intensities=_intensities(image[:, *box], label, ignore, foreground) if found else (),
         voxels={value: extent.voxels for value, extent in found.items()},
-        components={v: _count_components(label[e.box] == v) for v, e in found.items()},
+        components={v: components(label[e.box] == v)[1] for v, e in found.items()},
         extent_mm={v: _rounded(spacing * box_shape(e.box)) for v, e in found.items()},
         chord_mm={v: _rounded(spacing * _chords(label[e.box] == v)) for v, e in found.items()},
         centre_mm={v: _rounded(spacing * (e.centre + corner)) for v, e in found.items()},
@@ -94,12 +93,8 @@ def _content_digest(channels: np.ndarray, dtype: type, box: Box) -> str:
     return hasher.hexdigest()
 
 
-def _count_components(mask: np.ndarray) -> int:
-    return cc3d.connected_components(mask, connectivity=26, return_N=True)[1]
-
-
 def _chords(mask: np.ndarray) -> np.ndarray:
-    """Along each axis, the voxels of `mask` over its runs: voxels less their neighbouring pairs."""
+    """The mean length of a run along each axis. There are as many runs as voxels less pairs."""
     voxels = np.count_nonzero(mask)
     turned = (np.moveaxis(mask, axis, 0) for axis in range(3))
     return voxels / np.array([voxels - np.count_nonzero(m[1:] & m[:-1]) for m in turned])

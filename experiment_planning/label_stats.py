@@ -1,35 +1,15 @@
-"""Which labels a map holds, and where."""
+"""The voxels of each class that training centres its patches on."""
 
 import math
-from dataclasses import dataclass
 
-import cc3d
 import numpy as np
 
-from autoseg.experiment_planning.preprocess import to_indices
-from autoseg.volumes.boxes import Box, bounding_box, slabs, values_in
+from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, slabs, values_in
+from autoseg.volumes.label_maps import extents
 
 LOCATIONS = 10_000  # kept of each class, at least
 SPARSEST_STEP = 100  # so at least 1% of a large one
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
-
-
-@dataclass(frozen=True)
-class Extent:
-    voxels: int
-    box: Box
-    centre: np.ndarray  # of mass, in voxels
-
-
-def extents(label_map: np.ndarray, values: list[int]) -> dict[int, Extent]:
-    """The extent of each of `values`, which are all the nonzero ones there are, in one pass."""
-    indices = np.ascontiguousarray(to_indices(label_map, [0, *values]))
-    stats = cc3d.statistics(indices)
-    rows = zip(stats["voxel_counts"], stats["bounding_boxes"], stats["centroids"], strict=True)
-    return {
-        value: Extent(int(count), box, centre)
-        for value, (count, box, centre) in zip(values, list(rows)[1:], strict=True)
-    }
 
 
 def sample_locations(indices: np.ndarray, ignore_index: int | None) -> dict[int, np.ndarray]:
@@ -43,7 +23,7 @@ def sample_locations(indices: np.ndarray, ignore_index: int | None) -> dict[int,
         annotated = int(sum(map(np.count_nonzero, parts)))
         if annotated:
             locations[0] = _sample(indices, everything, annotated, np.not_equal, ignore_index)
-    if box := bounding_box(indices):
+    if (box := bounding_box(indices)) != NOWHERE:
         corner, inside = [part.start for part in box], indices[box]
         for index, extent in extents(inside, values_in(inside)).items():
             if index != ignore_index:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.datasets.dataset import Dataset, load_dataset
 from autoseg.datasets.workspace import Workspace
 from autoseg.errors import InputError, raise_faults
@@ -26,7 +26,6 @@ from autoseg.experiment_planning.splits import (
     SPLITS,
     Split,
     Splits,
-    listed,
     read_splits,
     split_faults,
 )
@@ -71,8 +70,9 @@ class Planned:
     def unlabelled_for(self, split: Split) -> list[Case]:
         """The unlabelled scans that may train with `split`: none of a patient who is scored."""
         patients = self.dataset.patients
-        tested = (name for name, case in self.dataset.test.items() if case.label)
-        scored = {patients.get(name, name) for name in (*split.val, *split.test, *tested)}
+        scored = {
+            patients.get(name, name) for name in (*split.val, *split.test, *self.dataset.test)
+        }
         return [
             c for name, c in self.dataset.unlabelled.items() if patients.get(name) not in scored
         ]
@@ -96,14 +96,37 @@ def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> P
     stored = read_fingerprint(folder)
     with Workers(declared_channels(data), shared=False) as workers:
         fingerprint = survey(data, stored, workers, faults)
+    check_source(workspace, raw, stored, fingerprint)
     if fingerprint != stored:
         with locked(folder, wait=True):
             write_fingerprint(folder, fingerprint)
     raise_faults(faults + dataset_faults(data, fingerprint))
     raise_faults(list(plan_faults(plan, data, fingerprint, folder / PLANS)))
     if unused := data.train.keys() - {n for s in splits for n in (*s.train, *s.val, *s.test)}:
-        log.warning(f"No fold in {folder / SPLITS} has {listed(unused)}. Plan again to use them.")
+        log.warning(f"No fold in {folder / SPLITS} has {some(unused)}. Plan again to use them.")
     return Planned(workspace, data, fingerprint, replace(plan, folds=len(splits)), splits)
+
+
+def check_source(workspace: Workspace, raw: Path, stored: Fingerprint, found: Fingerprint) -> None:
+    """Refuse a second data set of the same name, which would take over the first one's plan,
+    cache and results. A copy, as on a node's own disk, is no second one.
+    """
+
+    def content(fingerprint: Fingerprint) -> dict[str, tuple[str, str]]:
+        return {name: (f.digest, f.label_digest) for name, f in fingerprint.cases.items()}
+
+    source = workspace.source(raw.name)
+    if (
+        source
+        and source.is_dir()
+        and not source.samefile(raw)
+        and content(stored) != content(found)
+    ):
+        raise InputError(
+            f"{workspace.preprocessed(raw.name)} was planned from {source}, and {raw} holds other "
+            "cases under the same name. Rename one folder, use another workspace with --root, or "
+            "replace the plan with autoseg_plan_and_preprocess --overwrite."
+        )
 
 
 def plan_faults(

@@ -18,7 +18,8 @@ from autoseg.experiment_planning.normalise import (
 )
 from autoseg.experiment_planning.plan import Preprocessing, dimensions
 from autoseg.limits import MAX_VOXELS
-from autoseg.volumes.boxes import SLAB_VOXELS, Box, bounding_box, box_shape, slabs
+from autoseg.volumes.boxes import SLAB_VOXELS, Box, box_shape, crop_box, slabs
+from autoseg.volumes.label_maps import to_indices
 from autoseg.volumes.orientation import IDENTITY, Orientation
 from autoseg.volumes.resample import (
     Array,
@@ -76,11 +77,6 @@ class Placement:
 def tidy_mm(size: float) -> float:
     """Round off the noise of a float32 affine, which would break ties between equal spacings."""
     return round(float(size), 6) if size >= 1 else float(f"{size:.6g}")
-
-
-def crop_box(image: np.ndarray) -> Box:
-    """The box round the voxels that are nonzero in any channel; all of a blank scan."""
-    return bounding_box(image) or tuple(slice(0, size) for size in image.shape[-3:])
 
 
 def spacing_after(before: Sequence[float], target: Sequence[float | None]) -> tuple[float, ...]:
@@ -205,15 +201,3 @@ def preprocess_labels(values: np.ndarray, labels: Labels, placement: Placement) 
     known = labels.values if labels.ignore is None else (*labels.values, labels.ignore)
     indices = to_indices(placement.cut(values), known)
     return np.ascontiguousarray(resample_labels(indices, placement.shape, placement.orders(1)))
-
-
-def to_indices(values: np.ndarray, known: Sequence[int]) -> np.ndarray:
-    """The position in `known` of each value, all of which must be there."""
-    dtype = np.min_scalar_type(len(known) - 1)
-    if list(known) == list(range(len(known))):
-        return values.astype(dtype, copy=False)
-    order = np.argsort(known).astype(dtype)
-    rising, indices = np.sort(known), np.empty(values.shape, dtype)
-    for rows in slabs(values.shape):
-        indices[rows] = order[rising.searchsorted(values[rows])]
-    return indices

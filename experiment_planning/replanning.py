@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from autoseg.datasets.cases import find_masks
+from autoseg.datasets.cases import find_masks, some
 from autoseg.datasets.dataset import Dataset
 from autoseg.errors import InputError
 from autoseg.experiment_planning.channels import close_to
@@ -14,7 +14,6 @@ from autoseg.experiment_planning.presets import find_preset
 from autoseg.experiment_planning.splits import (
     Splits,
     find_nnunet_splits,
-    listed,
     make_splits,
     read_splits,
 )
@@ -51,7 +50,7 @@ def choose_options(
     derived_from = (options.memory_gb, options.preset, earlier.transpose)
     if edits and derived_from != (planned.memory_gb, planned.preset, planned.transpose):
         raise InputError(
-            f"{path} has edits in {listed(edits)}, made before the preset, the memory or the "
+            f"{path} has edits in {some(edits)}, made before the preset, the memory or the "
             "transpose changed. Undo them and make them again afterwards, or discard all edits "
             "with --overwrite."
         )
@@ -66,7 +65,7 @@ def carry_over(earlier: Plan | None, fresh: Plan, path: Path) -> Plan:
     if len(before) == len(fresh.channels) and all(map(close_to, before, fresh.channels)):
         fresh = replace(fresh, channels=before)
     if edits := edited_parts(earlier):
-        log.info(f"Keeping the edits of {listed(edits)} in {path}; --overwrite discards them.")
+        log.info(f"Keeping the edits of {some(edits)} in {path}; --overwrite discards them.")
     return keep_edits(earlier, fresh)
 
 
@@ -113,7 +112,7 @@ def check_trained_folds(splits: Splits, path: Path, results: Path) -> None:
             upset.append(str(run))
     if upset:
         raise InputError(
-            f"Planning again would change the folds in {path}, on which {listed(upset, 3)} "
+            f"Planning again would change the folds in {path}, on which {some(upset, 3)} "
             "trained. Use another workspace with --root, or give --overwrite to change them all "
             "the same, which discards any edits too."
         )

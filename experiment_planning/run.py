@@ -27,7 +27,7 @@ from autoseg.experiment_planning.plan import (
     dimensions,
 )
 from autoseg.experiment_planning.plan_file import PLANS, read_plan, settle, write_plan
-from autoseg.experiment_planning.planned import Planned, plan_faults
+from autoseg.experiment_planning.planned import Planned, check_source, plan_faults
 from autoseg.experiment_planning.planner import Options, choose_transpose, make_plan
 from autoseg.experiment_planning.presets import find_preset
 from autoseg.experiment_planning.replanning import (
@@ -73,6 +73,8 @@ def plan_and_preprocess(
         options = choose_options(earlier, folder / PLANS, folds, memory_gb, preset)
         known = ranks.on_first(lambda: read_fingerprint(folder))
         fingerprint = survey(data, known, workers, faults)
+        if not overwrite:
+            ranks.on_first(lambda: check_source(workspace, data.folder, known, fingerprint))
         job = _Job(workspace, data, fingerprint, earlier, options, configurations, overwrite)
         planned = ranks.on_first(lambda: job.plan(faults))
         cases = [*data.train.values(), *data.unlabelled.values()]
@@ -148,6 +150,7 @@ class _Job:
         if not by_hand:
             write_splits(self.folder / SPLITS, splits)
         write_plan(path, stored)
+        self.workspace.record_source(dataset.folder)
         planned = Planned(self.workspace, dataset, fingerprint, plan, splits)
         remove_outdated(planned, [plan.preprocessing(c) for c in plan.configurations.values()])
         write_report(planned)

@@ -1,20 +1,12 @@
 """Reading a case, once where memory allows, and telling when its files have changed."""
 
-import glob
 from dataclasses import dataclass
-from pathlib import Path
 
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError, raise_faults
 from autoseg.records import digest
-from autoseg.volumes.folders import visible
-from autoseg.volumes.io import (
-    ONE_FILE_ENDINGS,
-    read_channels,
-    read_labels,
-    read_volume,
-    split_ending,
-)
+from autoseg.volumes.folders import files_of
+from autoseg.volumes.io import read_channels, read_labels, read_volume
 from autoseg.volumes.volume import Volume
 
 KEPT_BYTES = 2**29  # a worker
@@ -31,18 +23,8 @@ class Scan:
 def stamp(case: Case) -> str:
     """Changes whenever a file of the case does, even if its modification time is put back."""
     paths = [*case.images, *([case.label] if case.label else [])]
-    states = [file.stat() for path in paths for file in _files_of(path)]
+    states = [file.stat() for path in paths for file in files_of(path)]
     return digest([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states])
-
-
-def _files_of(path: Path) -> list[Path]:
-    if path.is_dir():
-        return visible(path)
-    stem, ending = split_ending(path)
-    # Such a header keeps its voxels in a file beside it.
-    return (
-        sorted(path.parent.glob(f"{glob.escape(stem)}.*")) if ending in ONE_FILE_ENDINGS else [path]
-    )
 
 
 class Reader:

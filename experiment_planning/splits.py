@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from autoseg.datasets.cases import normal_name
+from autoseg.datasets.cases import some as listed
 from autoseg.datasets.dataset import Dataset
 from autoseg.datasets.workspace import NUMBERED, matching_folders
 from autoseg.errors import InputError
@@ -166,8 +167,3 @@ def shared_patients(dataset: Dataset, names: Iterable[str], others: Iterable[str
     one, other = ({n: dataset.patients.get(n, n) for n in group} for group in (names, others))
     both = set(one.values()) & set(other.values())
     return {name for name, patient in (one | other).items() if patient in both}
-
-
-def listed(names: Iterable[str], most: int = 20) -> str:
-    names = sorted(names)
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

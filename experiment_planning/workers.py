@@ -1,5 +1,6 @@
 """Work on many cases at once. A worker keeps what it has read, and is given those cases again."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -124,7 +125,18 @@ def _child(pipe: Connection, reader: Reader) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on as SIGTERM
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, to remove a partial file
     threading.Thread(target=end_with_parent, daemon=True).start()
+    _import_nibabel_alone()
     _serve(pipe, reader)
+
+
+def _import_nibabel_alone() -> None:
+    """Where pydicom is installed, nibabel spends most of its import on it, for header extensions
+    that autoseg skips. Hiding it is harmless only in a process that runs nobody else's code.
+    """
+    if "pydicom" not in sys.modules:
+        sys.modules["pydicom"] = None  # type: ignore[assignment]
+        importlib.import_module("nibabel")
+        del sys.modules["pydicom"]
 
 
 def _serve(pipe: Connection, reader: Reader) -> None:

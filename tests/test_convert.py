@@ -132,6 +132,7 @@ def test_other_data_is_never_overwritten(tmp_path):
         ("imagesTr/c{}_0000.nii.gz", "labelsTr/c{}.nii.gz"),
         ("Scans/study_000{}.nii", "Segmentations/study_000{}_seg.nii"),
         ("volumes/volume-{}.nii", "labels/segmentation-{}.nii"),
+        ("img/img000{}.nii.gz", "label/label000{}.nii.gz"),
     ],
 )
 def test_folders_are_paired_by_name(tmp_path, scan, mask):

@@ -122,6 +122,12 @@ def test_evaluation_imports_neither_torch_nor_matplotlib():
     assert not {"torch", "matplotlib"} & {*modules}
 
 
+@pytest.mark.parametrize("module", ["evaluation.volumes", "experiment_planning.run"])
+def test_planning_and_volumes_start_without_scipy(module):
+    code = f"import sys, autoseg.{module}; print(*sys.modules)"
+    assert "scipy" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
 def test_text_survives_csv_and_is_never_a_formula(tmp_path):
     texts = ["=1+1", "+1", "-1", "@a", " =1", "\tx", "'quoted", 'a,"b"\nc', "é"]
     write_csv(tmp_path / "t.csv", [{"text": text, "number": -1.5} for text in texts])

@@ -7,11 +7,15 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from autoseg.volumes.io import as_volume
-from autoseg.volumes.orientation import Orientation, align, canonical
+from autoseg.volumes.orientation import Orientation, align
 from autoseg.volumes.volume import Volume
 from tests.refusal import refused
 
 DATA = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
+
+
+def canonical(volume):
+    return Orientation.of(volume.affine).turn(volume)
 
 
 def scan(rotation):

@@ -227,6 +227,8 @@ def test_facts_match_a_hand_count(tmp_path):
     project.plan()
     found = project.load().fingerprint.cases["case_00"]
     assert (found.voxels, found.components, found.extent_mm) == ({2: 25}, {2: 2}, {2: (16, 8, 8)})
+    # The 2x3x4 block has 12, 8 and 6 runs along the three axes, and the lone voxel one on each.
+    assert found.chord_mm[2] == pytest.approx((2 * 25 / 13, 25 / 9, 25 / 7), abs=1e-3)
 
 
 @pytest.mark.parametrize(

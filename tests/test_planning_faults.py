@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from autoseg.errors import InputError
+from autoseg.experiment_planning.run import plan_and_preprocess
 from tests.planning import Project, assert_same_arrays
-from tests.synthetic import save_nifti
+from tests.refusal import refused
+from tests.synthetic import make_dataset, save_nifti
 
 
 def window(project, path):
@@ -151,3 +153,21 @@ def test_a_wrong_option_is_refused_with_the_choices(options, named, tmp_path):
     project = Project(tmp_path, cases=2)
     assert named in project.refusal(**options)
     assert not project.folder.exists()
+
+
+def test_a_windowed_scan_is_refused_among_scans_without_air(tmp_path):
+    raw = make_dataset(tmp_path, cases=2, shape=(8, 12, 10))
+    assert plan_and_preprocess(1, root=tmp_path).channels[0].hounsfield
+    scan = raw / "imagesTr/case_01_0000.nii.gz"
+    save_nifti(scan, np.arange(960).reshape(8, 12, 10).astype(np.uint8))
+    with refused("mix units", "case_01 (0 to 255)"):
+        plan_and_preprocess(1, root=tmp_path)
+
+
+def test_test_scans_without_label_maps_are_not_read(tmp_path):
+    project = Project(tmp_path, cases=2)
+    (project.raw / "imagesTs").mkdir()
+    (project.raw / "imagesTs/trial_0000.nii.gz").write_bytes(project.image(0).read_bytes())
+    (project.raw / "imagesTs/broken_0000.nii.gz").write_bytes(b"")
+    project.plan()
+    assert project.load().dataset.test == {}

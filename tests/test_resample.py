@@ -3,7 +3,7 @@ import pytest
 import torch
 from skimage.transform import resize
 
-from autoseg.volumes.boxes import bounding_box
+from autoseg.volumes.boxes import NOWHERE, bounding_box
 from autoseg.volumes.resample import axis_orders, resample, resample_labels
 
 
@@ -60,4 +60,4 @@ def test_bounding_box_matches_the_extreme_coordinates(seed):
     array = np.random.default_rng(seed).random((2, 5, 6, 7)) < 0.01
     found = np.argwhere(array)[:, 1:]
     assert bounding_box(array) == tuple(map(slice, found.min(0), found.max(0) + 1))
-    assert bounding_box(array & False) is None
+    assert bounding_box(array & False) == NOWHERE

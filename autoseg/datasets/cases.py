@@ -68,11 +68,16 @@ def list_scans(folder: Path) -> list[Path]:
 
 def no_scans(folder: Path) -> InputError:
     names = [path.name + "/" * path.is_dir() for path in visible(folder)]
-    held = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
     return InputError(
-        f"{folder} has no images: it holds {held or 'nothing'}. Give a folder of files that end in "
-        f"{', '.join(ENDINGS)}, or of DICOM series."
+        f"{folder} has no images: it holds {some(names, 8) or 'nothing'}. Give a folder of files "
+        f"that end in {', '.join(ENDINGS)}, or of DICOM series."
     )
+
+
+def some(items: Iterable[str] | Iterable[int], most: int = 20) -> str:
+    """The first few in order, for a message."""
+    texts = list(map(str, sorted(items)))
+    return ", ".join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
 
 
 def stem_of(path: Path) -> str:

@@ -41,7 +41,7 @@ class Dataset:
     labels: Labels | None
     train: dict[str, Case]
     unlabelled: dict[str, Case]
-    test: dict[str, Case]  # those without a label map too
+    test: dict[str, Case]  # only those with a label map; nothing reads the others
     patients: dict[str, str]  # by case; a case that is not listed is a patient of its own
     strata: dict[str, str]
 
@@ -93,6 +93,7 @@ def load_dataset(folder: Path, faults: list[str] | None = None) -> Dataset:
                 f'{path}: "{key}" names {unknown[:8]}, which are not cases. Write cases without '
                 f'ending or channel number, such as "{next(iter(train))}".'
             )
+    test = {name: case for name, case in test.items() if case.label}
     train, unlabelled, test = (_present(cases, found) for cases in (train, unlabelled, test))
     report(found, faults)
     return Dataset(

@@ -20,6 +20,11 @@ class Structure(Record):
     name: str
     values: Annotated[tuple[LabelValue, ...], Field(min_length=1)]
 
+    @property
+    def label(self) -> str:
+        """For tables: the value, or a region's values joined by +."""
+        return "+".join(map(str, self.values))
+
 
 @dataclass(frozen=True)
 class Labels(Record):

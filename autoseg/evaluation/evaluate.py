@@ -2,27 +2,25 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.datasets.description import labels_by_value
 from autoseg.datasets.labels import Labels
-from autoseg.errors import InputError, raise_faults
-from autoseg.evaluation.references import find_labels, pair_cases, some
+from autoseg.errors import InputError
+from autoseg.evaluation.references import find_labels, pair_cases
 from autoseg.evaluation.report import draw_worst, write_report
 from autoseg.evaluation.scores import METRICS_FILE, TOLERANCE_MM, Score, score_case, write_scores
 from autoseg.evaluation.summary import Summary, summarise
-from autoseg.progress import log, track
+from autoseg.progress import log
 from autoseg.records import write_json
+from autoseg.threads import for_each
 from autoseg.volumes.boxes import values_in
 from autoseg.volumes.io import read_labels
 from autoseg.volumes.volume import Volume
 
-T = TypeVar("T")
-MAX_THREADS = 4  # each holds one case's two label maps
+THREADS = min(4, os.cpu_count() or 1)  # each holds one case's two label maps
 
 
 def evaluate(
@@ -82,7 +80,7 @@ def evaluate_cases(
         return score_case(case.name, *maps, reference.affine, labels, tolerance_mm)
 
     cases = sorted(cases, key=lambda case: case.name)
-    scores = _for_each(cases, score, "Scoring")
+    scores = for_each(cases, score, "Scoring", THREADS)
     summary = summarise(scores, tolerance_mm)
     # The report goes first, since it reads the scans and may still refuse one.
     write_report(
@@ -121,24 +119,8 @@ def _labels_found(cases: Sequence[Case], predictions: Mapping[str, Path], source
             for v in values_in(found.data[0])
         ]
 
-    found = [value for case in _for_each(cases, values, "Finding labels") for value in case]
+    found = [value for case in for_each(cases, values, "Finding labels", THREADS) for value in case]
     try:
         return labels_by_value(found)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
-
-
-def _for_each(cases: Sequence[Case], work: Callable[[Case], T], title: str) -> list[T]:
-    """In threads, since reading and searching release the GIL. All refusals are raised as one."""
-    results, faults = [], []
-    pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
-    try:
-        for future in track([pool.submit(work, case) for case in cases], title, len(cases)):
-            try:
-                results.append(future.result())
-            except InputError as error:
-                faults.append(str(error))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    raise_faults(faults)
-    return results

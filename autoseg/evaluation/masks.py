@@ -2,21 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-import cc3d
 import numpy as np
-from scipy import ndimage
 
 from autoseg.datasets.labels import Labels
-from autoseg.volumes import boxes
-from autoseg.volumes.boxes import Box
-
-NOWHERE: Box = (slice(0, 0),) * 3
-MAX_LISTED_VALUE = 2**16  # find_objects returns a list as long as the largest value
-
-
-def bounding_box(mask: np.ndarray) -> Box:
-    """The box around the nonzero voxels, which is empty if there are none."""
-    return (boxes.bounding_box(mask) if mask.size else None) or NOWHERE
+from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, values_in
+from autoseg.volumes.label_maps import components as components
+from autoseg.volumes.label_maps import extents
 
 
 def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
@@ -25,13 +16,6 @@ def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
     for value in values[1:]:
         mask |= label_map == value
     return mask
-
-
-def components(mask: np.ndarray) -> tuple[np.ndarray, int]:
-    """The 26-connected components, numbered from 1, and their count."""
-    if not mask.size:
-        return mask.astype(np.uint8), 0
-    return cc3d.connected_components(mask, connectivity=26, return_N=True)
 
 
 def structure_masks(maps: Sequence[np.ndarray], labels: Labels) -> Iterator[list[np.ndarray]]:
@@ -43,7 +27,7 @@ def structure_masks(maps: Sequence[np.ndarray], labels: Labels) -> Iterator[list
     maps = [label_map[outer] for label_map in maps]
     by_value = [_value_boxes(label_map, labels.values) for label_map in maps]
     for structure in labels.structures:
-        box = _join([found[value] for found in by_value for value in structure.values])
+        box = _join([found.get(value, NOWHERE) for found in by_value for value in structure.values])
         masks = [select(label_map[box], structure.values) for label_map in maps]
         if labels.ignore is not None:
             annotated = maps[0][box] != labels.ignore
@@ -52,14 +36,10 @@ def structure_masks(maps: Sequence[np.ndarray], labels: Labels) -> Iterator[list
 
 
 def _value_boxes(label_map: np.ndarray, values: Sequence[int]) -> dict[int, Box]:
-    """A box that holds each value, from one pass over the map."""
+    """A box that holds each value that is there."""
     if len(values) == 2 or not label_map.size:
         return dict.fromkeys(values, tuple(slice(0, size) for size in label_map.shape))
-    keys = values
-    if values[-1] > MAX_LISTED_VALUE:
-        label_map, keys = np.searchsorted(values, label_map), range(len(values))
-    found = [None, *ndimage.find_objects(label_map, max_label=keys[-1])]
-    return {value: found[key] or NOWHERE for value, key in zip(values, keys, strict=True)}
+    return {value: extent.box for value, extent in extents(label_map, values_in(label_map)).items()}
 
 
 def _join(parts: Sequence[Box]) -> Box:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autoseg.datasets.labels import Labels
-from autoseg.evaluation.masks import components, structure_masks
+from autoseg.evaluation.masks import structure_masks
+from autoseg.volumes.label_maps import components
 
 
 class Overlap(NamedTuple):

@@ -12,7 +12,7 @@ from autoseg.datasets.cases import Case
 from autoseg.datasets.labels import Labels, Structure
 from autoseg.evaluation.masks import select
 from autoseg.evaluation.pictures import font, side_by_side
-from autoseg.volumes.boxes import Box, bounding_box
+from autoseg.volumes.boxes import Box, crop_box
 from autoseg.volumes.io import read_labels, read_volume
 from autoseg.volumes.orientation import Orientation, align
 
@@ -49,8 +49,7 @@ class Scene:
     @cached_property
     def box(self) -> Box:
         """Round the reference and the consensus; the whole scan if both are empty."""
-        whole = tuple(slice(0, size) for size in self.reference.shape)
-        return bounding_box(self.reference | self.consensus) or whole
+        return crop_box(self.reference | self.consensus)
 
 
 @dataclass(frozen=True)
@@ -95,8 +94,8 @@ def choose_view(scene: Scene, axis: int, pixels: int, *, zoom: bool = True) -> V
     marked = _slice(scene.reference, axis, index) | _slice(scene.consensus, axis, index)
     shape, spacing = np.array(marked.shape), scene.spacing_mm[list(others)]
     size, start = shape, np.zeros(2, int)
-    if zoom and (around := bounding_box(marked[None])):
-        low, high = np.array([(s.start, s.stop) for s in around[1:]]).T
+    if zoom and marked.any():
+        low, high = np.array([(s.start, s.stop) for s in crop_box(marked[None])[1:]]).T
         side_mm = max(MARGIN * ((high - low) * spacing).max(), MIN_VOXELS * spacing.min())
         size = np.minimum(np.ceil(side_mm / spacing).astype(int), shape)
         start = np.clip((low + high - size) // 2, 0, shape - size)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from autoseg.datasets.cases import Case, find_masks, list_scans, no_scans, stem_of
+from autoseg.datasets.cases import Case, find_masks, list_scans, no_scans, some, stem_of
 from autoseg.datasets.description import labels_from_json
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError
@@ -30,7 +30,7 @@ def pair_cases(
     if len(missing) == len(references):
         raise InputError(
             f"{prediction} has no mask for {some(missing)} in {reference}; it has "
-            f"{some(list(predictions))}. Give each mask the name of its reference."
+            f"{some(predictions)}. Give each mask the name of its reference."
         )
     if missing and not only_predicted:
         raise InputError(
@@ -55,11 +55,6 @@ def find_labels(reference: Path, given: str | Path | None) -> Labels | None:
     beside = (at / "dataset.json" for at in (folder, folder.parent))
     path = Path(given) if given else next(filter(Path.exists, beside), None)
     return None if path is None else labels_from_json(read_json(path), path)
-
-
-def some(items: Sequence[object], most: int = 12) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
 
 
 def _folder(reference: Path) -> Path:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoseg.datasets.labels import Labels, Structure
+from autoseg.datasets.labels import Labels
 from autoseg.evaluation.distances import Grid, distances
 from autoseg.evaluation.masks import structure_masks
 from autoseg.evaluation.metrics import lesions, overlap
@@ -71,10 +71,6 @@ class Score:
     name: str
 
 
-def label_of(structure: Structure) -> str:
-    return "+".join(map(str, structure.values))
-
-
 def score_case(
     name: str,
     reference: np.ndarray,
@@ -90,7 +86,7 @@ def score_case(
     return [
         Score(
             case=name,
-            label=label_of(structure),
+            label=structure.label,
             name=structure.name,
             reference_ml=int(np.count_nonzero(true)) * voxel_ml,
             prediction_ml=int(np.count_nonzero(predicted)) * voxel_ml,

@@ -6,7 +6,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from autoseg.evaluation.overlays import COLOURS, Scene
-from autoseg.volumes.boxes import bounding_box
+from autoseg.volumes.boxes import crop_box
 
 CELLS = 160  # along the diagonal of the box round all masks
 # The turn about the patient's long axis, and then the tilt, in degrees.
@@ -16,7 +16,7 @@ LIGHT = np.array([0.45, 0.8, 0.4])  # its direction of travel: from the upper le
 
 def error_views(scene: Scene, pixels: int) -> dict[str, list[Image.Image]]:
     """The reference and then each prediction, in the overlays' colours and at one scale."""
-    box = bounding_box(np.any([scene.reference, *scene.predictions], axis=0)) or (slice(None),) * 3
+    box = crop_box(np.any([scene.reference, *scene.predictions], axis=0))
     reference = scene.reference[box].astype(np.uint8)
     solids = [
         reference,

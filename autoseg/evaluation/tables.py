@@ -35,10 +35,8 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 def read_csv(path: Path) -> list[dict[str, str]]:
     """The rows that `write_csv` wrote, as text."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
-        header, *lines = [[c.removeprefix("'") for c in line] for line in csv.reader(stream)] or [
-            []
-        ]
-    return [dict(zip(header, line, strict=False)) for line in lines]
+        lines = [[cell.removeprefix("'") for cell in line] for line in csv.reader(stream)]
+    return [dict(zip(lines[0], line, strict=False)) for line in lines[1:]]
 
 
 def _csv_cell(value: object) -> object:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from autoseg.datasets.labels import Labels
-from autoseg.evaluation.masks import components, structure_masks
-from autoseg.evaluation.scores import label_of
+from autoseg.evaluation.masks import structure_masks
+from autoseg.volumes.label_maps import components
 from autoseg.volumes.volume import Volume
 
 
@@ -17,7 +17,7 @@ def structure_volumes(
     return [
         {
             "case": name,
-            "label": label_of(structure),
+            "label": structure.label,
             "name": structure.name,
             "volume_ml": int(np.count_nonzero(voxels)) * voxel_ml,
             "lesions": components(voxels)[1],

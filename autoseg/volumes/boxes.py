@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 Box = tuple[slice, ...]
+NOWHERE: Box = (slice(0, 0),) * 3
 SLAB_VOXELS = 2**19
 
 
@@ -27,8 +28,10 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in box)
 
 
-def bounding_box(array: np.ndarray) -> Box | None:
-    """The smallest box on the last three axes that holds every nonzero value."""
+def bounding_box(array: np.ndarray) -> Box:
+    """The smallest box on the last three axes that holds every nonzero value, or `NOWHERE`."""
+    if not array.size:
+        return NOWHERE
     box: list[slice] = []
     for axis in range(array.ndim - 3, array.ndim):
         before: Any = (slice(None),) * axis
@@ -37,11 +40,17 @@ def bounding_box(array: np.ndarray) -> Box | None:
         if not (array[*before, first].any() and array[*before, last].any()):
             filled = np.flatnonzero(array.any(axis=(*range(axis), *range(axis + 1, array.ndim))))
             if not filled.size:
-                return None
+                return NOWHERE
             first, last = int(filled[0]), int(filled[-1])
         box.append(slice(first, last + 1))
         array = array[*before, box[-1]]
     return tuple(box)
+
+
+def crop_box(array: np.ndarray) -> Box:
+    """The bounding box, but all of an array that is blank."""
+    box = bounding_box(array)
+    return tuple(slice(0, size) for size in array.shape[-3:]) if box == NOWHERE else box
 
 
 def values_in(label_map: np.ndarray) -> list[int]:

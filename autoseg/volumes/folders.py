@@ -1,9 +1,11 @@
 """Listing folders of scans, without what operating systems leave in them."""
 
 import os
+import re
 from pathlib import Path
 
-from autoseg.volumes.io import split_ending
+from autoseg.volumes.io import FORMATS, split_ending
+from autoseg.volumes.itk_checks import data_file
 
 LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"}
 
@@ -33,3 +35,19 @@ def is_dicom(path: Path) -> bool:
 
 def holds_dicom(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_dicom, visible(folder)))
+
+
+def sidecar_of(path: Path) -> Path | None:
+    """nnU-Net's `<case>.json`, with the spacing of the TIFF file beside it."""
+    stem, ending = split_ending(path)
+    names = [stem, re.sub(r"_\d{4}$", "", stem)] if ending in (".tif", ".tiff") else []
+    return next(filter(Path.is_file, (path.with_name(f"{name}.json") for name in names)), None)
+
+
+def files_of(path: Path) -> list[Path]:
+    """Every file that has a say in the volume at `path`."""
+    if path.is_dir():
+        return visible(path)
+    has_header = FORMATS.get(split_ending(path)[1]) == "itk" and path.is_file()
+    beside = data_file(path) if has_header else sidecar_of(path)
+    return [path, beside] if beside and beside != path and beside.is_file() else [path]

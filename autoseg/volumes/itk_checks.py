@@ -32,12 +32,19 @@ def check_header(path: Path) -> None:
             raise damaged(path, f"its header field {key} is {fields[key]}")
 
 
+def data_file(path: Path) -> Path:
+    """Where the header says that its voxels are: maybe after itself."""
+    fields, _ = _text_header(path)
+    name = fields.get("elementdatafile") or fields.get("datafile") or "LOCAL"
+    return path if name.upper() == "LOCAL" else path.parent / name
+
+
 def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
     fields, offset = _text_header(path)
-    name = fields.get("elementdatafile") or fields.get("datafile") or "LOCAL"
-    file, offset = (path, offset) if name.upper() == "LOCAL" else (path.parent / name, 0)
+    file = data_file(path)
+    offset = offset if file == path else 0
     if not file.is_file():
-        raise damaged(path, f"its voxels are said to be in {name!r}, which is not one file there")
+        raise damaged(path, f"its voxels are said to be in {file}, which is not one file")
     stored, needed = file.stat().st_size - offset, voxels * voxel_bytes
     encoding = fields.get("encoding", "raw").lower()
     if encoding in ("gz", "gzip") or _is_true(fields.get("compresseddata", "false")):

@@ -62,10 +62,6 @@ class Orientation:
 IDENTITY = Orientation((0, 1, 2), (False, False, False))
 
 
-def canonical(volume: Volume) -> Volume:
-    return Orientation.of(volume.affine).turn(volume)
-
-
 def align(volume: Volume, like: Volume) -> Volume:
     """`volume` in the axis order of `like`. Refused unless their voxels lie in the same places."""
     to_like = np.linalg.inv(like.affine)

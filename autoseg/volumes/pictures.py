@@ -16,6 +16,7 @@ from PIL import Image, ImageSequence
 from autoseg.errors import InputError
 from autoseg.records import parse, read_json, write_json
 from autoseg.volumes.checks import check_affine, check_size, damaged
+from autoseg.volumes.folders import sidecar_of
 from autoseg.volumes.volume import REVERSE, Volume
 
 FORMATS = {".png": "PNG", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
@@ -114,10 +115,7 @@ def _intensities(page: Image.Image) -> Image.Image:
 
 
 def _affine(path: Path) -> np.ndarray:
-    names = [path.stem, re.sub(r"_\d{4}$", "", path.stem)]
-    sidecars = [path.with_name(f"{name}.json") for name in names]
-    sidecar = next(filter(Path.is_file, sidecars), None)
-    if sidecar is None or FORMATS[path.suffix.lower()] != "TIFF":
+    if (sidecar := sidecar_of(path)) is None:
         return REVERSE.copy()
     affine = REVERSE @ np.diag([*parse(Sidecar, read_json(sidecar), sidecar).spacing, 1])
     check_affine(affine, sidecar, '"spacing"')

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from autoseg.volumes.boxes import Box, bounding_box, runs, shift, slabs
+from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, runs, shift, slabs
 
 Array = Any  # a numpy array or a torch tensor
 ANISOTROPY = 3  # slices thicker than this many pixels are not interpolated across
@@ -121,7 +121,7 @@ def resample_labels(labels: np.ndarray, shape: Sequence[int], orders: Sequence[i
         return labels
     result = np.zeros(shape, labels.dtype)
     box = bounding_box(labels)
-    if box is None:
+    if box == NOWHERE:
         return result
     window = tuple(map(_reached, labels.shape, shape, orders, box))
     reached = result[window]

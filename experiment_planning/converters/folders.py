@@ -20,7 +20,8 @@ from autoseg.volumes.folders import visible
 SCAN_WORDS = "image|img|scan|volume"
 MASK_WORDS = "mask|label|seg|segmentation|annotation|gt"
 ROLE = re.compile(
-    f"^(?:{SCAN_WORDS}|{MASK_WORDS})[-_. ]+|[-_. ]+(?:{SCAN_WORDS}|{MASK_WORDS})$", re.IGNORECASE
+    rf"^(?:{SCAN_WORDS}|{MASK_WORDS})(?:[-_. ]+|(?=\d))|[-_. ]+(?:{SCAN_WORDS}|{MASK_WORDS})$",
+    re.IGNORECASE,
 )
 
 

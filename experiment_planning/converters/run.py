@@ -3,13 +3,9 @@
 import importlib
 import inspect
 import re
-import traceback
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from autoseg.datasets.cases import Case, name_fault
 from autoseg.datasets.description import labels_from_json
@@ -18,9 +14,11 @@ from autoseg.datasets.writing import writing_dataset
 from autoseg.errors import InputError, raise_faults
 from autoseg.experiment_planning.converters.conversion import Conversion
 from autoseg.experiment_planning.workers import worker_count
-from autoseg.progress import log, track
+from autoseg.progress import log
 from autoseg.records import write_json
-from autoseg.volumes.folders import absolute, visible
+from autoseg.threads import for_each
+from autoseg.volumes.boxes import values_in
+from autoseg.volumes.folders import absolute, files_of, visible
 from autoseg.volumes.io import (
     FORMATS,
     read_labels,
@@ -59,7 +57,10 @@ def convert(
     with writing_dataset(folder, origin) as needed:
         if needed:
             _remove_others(folder, targets)
-            values = _write_cases(conversion, pairs)
+            found = for_each(
+                pairs, lambda pair: _write_case(conversion, *pair), "Converting", worker_count()
+            )
+            values = set().union(*found)
             write_json(folder / "dataset.json", _description(conversion, values, targets, origin))
         elif changed := [case.name for case, target in pairs if not _is_current(case, target)]:
             raise InputError(
@@ -130,7 +131,7 @@ def _target(case: Case, folder: Path) -> Case:
 
 def _files(case: Case) -> list[Path]:
     paths = [*case.images, *filter(None, [case.label])]
-    return [file for path in paths for file in (visible(path) if path.is_dir() else [path])]
+    return [file for path in paths for file in files_of(path)]
 
 
 def _is_current(case: Case, target: Case) -> bool:
@@ -150,34 +151,16 @@ def _remove_others(folder: Path, targets: list[Case]) -> None:
                 path.unlink()
 
 
-def _write_cases(conversion: Conversion, pairs: list[tuple[Case, Case]]) -> set[int]:
-    """Returns the values in the masks. One bad case does not stop the others."""
-    values: set[int] = set()
-    faults = []
-    pool = ThreadPoolExecutor(worker_count())
-    try:
-        jobs = [pool.submit(_write_case, conversion, *pair) for pair in pairs]
-        for job in track(jobs, "Converting", len(jobs)):
-            try:
-                values |= job.result()
-            except InputError as error:
-                faults.append(str(error))
-                traceback.clear_frames(error.__traceback__)  # they hold whole scans
-    finally:
-        pool.shutdown(cancel_futures=True)
-    raise_faults(faults)
-    return values
-
-
 def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
+    """Returns the values in its mask."""
     if _is_current(case, target):
-        return set(np.unique(read_labels(target.label).data).tolist()) if target.label else set()
+        return set(values_in(read_labels(target.label).data[0])) if target.label else set()
     first = read_volume(case.images[0])
     scans = [first, *(align(read_volume(path), first) for path in case.images[1:])]
     values = set()
     if case.label and target.label:
         mask = conversion.read_label(case.label, first).data[0]
-        values = set(np.unique(mask).tolist())
+        values = set(values_in(mask))
         if conversion.labels and (undeclared := values - {0, *conversion.labels.values()}):
             raise InputError(
                 f"{case.label} has the values {sorted(undeclared)[:8]}, but the classes are "
