@@ -43,6 +43,12 @@ class Hardware:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA raises its own type; the host's and Apple's allocators raise a RuntimeError."""
+    said = ("DefaultCPUAllocator", "MPS backend out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in said)
+
+
 def choose_hardware(device: str | None = None, precision: str | None = None) -> Hardware:
     """`precision` defaults to AUTOSEG_PRECISION, else the fastest that the device has natively."""
     chosen = _best_device() if device is None else _named_device(device)

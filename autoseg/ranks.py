@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from autoseg.errors import InputError, raise_faults
+from autoseg.errors import InputError
 
 T = TypeVar("T")
 
@@ -50,12 +50,13 @@ def on_first(work: Callable[[], T]) -> T:
     """Run `work` on the first rank alone; all ranks get its result, or its refusal."""
     if world_size() == 1:
         return work()
-    outcome: tuple[Any, list[str]] = (None, [])
+    outcome: tuple[Any, Exception | None] = (None, None)
     if rank() == 0:
         try:
-            outcome = (work(), [])
-        except InputError as error:
-            outcome = (None, [str(error)])
-    result, faults = gather(outcome)[0]
-    raise_faults(faults)
+            outcome = (work(), None)
+        except (InputError, OSError) as error:
+            outcome = (None, error)
+    result, refusal = gather(outcome)[0]
+    if refusal:
+        raise refusal
     return result

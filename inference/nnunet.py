@@ -35,9 +35,15 @@ def is_model(folder: Path) -> bool:
     return any(folder.glob("checkpoint_*.pth")) or any(folder.glob("fold_*/checkpoint_*.pth"))
 
 
+def is_fold(folder: Path) -> bool:
+    """Whether `folder` is one fold, which cannot be read without the folder above it."""
+    named = folder.name.startswith("fold_")
+    return named and is_model(folder) and not (folder / "plans.json").exists()
+
+
 def load(folder: Path, root: Path, folds: Folds, checkpoint: str | None) -> list[Model]:
     """A model for each fold."""
-    if not (folder / "plans.json").exists() and folder.name.startswith("fold_"):
+    if is_fold(folder):
         raise InputError(
             f"{folder} is one fold of an nnU-Net model, whose plans lie beside it. Name the "
             f"folder above, with -f {folder.name.removeprefix('fold_')}."
@@ -88,7 +94,12 @@ def _load_fold(path: Path, folder: Path, plans: Any, dataset: Any, largest: list
         "network": spec,
         "cascade": cascade,
         "choices": {"mirror": bool(mirror_axes), "keep_largest": largest},
-        "provenance": {"trainer": trainer, "configuration": name, "fold": path.parent.name[5:]},
+        "provenance": {
+            "dataset": plans.get("dataset_name", ""),
+            "trainer": trainer,
+            "configuration": name,
+            "fold": path.parent.name.removeprefix("fold_"),
+        },
     }
     return Model(parse(ModelCard, fields, source), [restore_network(spec, state, path)])
 

@@ -7,8 +7,11 @@ from torch import Tensor
 EDGE = 2.0  # its value at the scan's right edge, and minus that at the left
 
 
-def with_position(image: Tensor, axis: int, start: int, size: int) -> Tensor:
-    """`image` (C, D, H, W) begins at voxel `start` of the scan's `size` along `axis`."""
+def with_position(image: Tensor, axis: int | None, start: int = 0, size: int = 0) -> Tensor:
+    """`image` (C, D, H, W) is a whole scan, or begins at voxel `start` of its `size` on `axis`."""
+    if axis is None:
+        return image
+    size = size or image.shape[1 + axis]
     voxels = torch.arange(start, start + image.shape[1 + axis], device=image.device)
     ramp = (EDGE * ((2 * voxels + 1) / size - 1)).to(image.dtype)
     channel = ramp.view(1, *(-1 if a == axis else 1 for a in range(3))).expand_as(image[:1])

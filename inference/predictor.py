@@ -4,7 +4,6 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from autoseg.device import Hardware, choose_hardware
+from autoseg.device import Hardware, choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.experiment_planning.preprocess import Placement, preprocess, preprocess_labels
 from autoseg.inference.card import Choices, Groups
@@ -84,15 +83,18 @@ class Predictor:
 
     def _within_memory(self, work: Callable[[Volume, bool], T], volume: Volume) -> T:
         """Run `work(volume, on_host)` on the device, and again with host memory if need be."""
-        with torch.inference_mode():
-            with suppress(torch.OutOfMemoryError):
-                return work(volume, False)
-            log.info(f"{volume.name} does not fit on {self.hardware.device}; using the host too.")
-            with suppress(torch.OutOfMemoryError):
-                return work(volume, True)
+        for on_host in (False, True):
+            if on_host:
+                log.info(f"Memory ran out on {volume.name}; trying again with sums on the host.")
+            try:
+                with torch.inference_mode():
+                    return work(volume, on_host)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
         raise InputError(
-            f"Even one tile of {volume.name} does not fit on {self.hardware.device}. Free the "
-            "card's memory, or predict with --device cpu."
+            f"Even one tile of {volume.name} does not fit on {self.hardware.device}. Free its "
+            "memory, or predict with --device cpu on a machine that has more."
         )
 
     def _single_mask(self, volume: Volume, on_host: bool) -> np.ndarray:
@@ -142,8 +144,7 @@ class _Member:
     def _input(self, volume: Volume, device: torch.device) -> tuple[Tensor, Placement]:
         to_device = partial(torch.as_tensor, device=device)
         image, placement = preprocess(volume, self.card.preprocessing, to_device)
-        if (axis := self.card.position_axis) is not None:
-            image = with_position(image, axis, 0, placement.shape[axis])
+        image = with_position(image, self.card.position_axis)
         if self.previous is None:
             return image, placement
         labels = self.card.labels

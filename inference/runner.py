@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from autoseg.device import Hardware
+from autoseg.device import Hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.inference.folder import Model
 from autoseg.networks.fold import fold_norms
@@ -51,9 +51,9 @@ class Runner:
         try:
             with self.hardware.autocast():
                 logits = network(tiles)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             raise self._misfit(tiles, str(error)) from error
         if logits.shape != (len(tiles), self.card.labels.outputs, *tiles.shape[2:]):
             raise self._misfit(tiles, f"it returns the shape {tuple(logits.shape)}")

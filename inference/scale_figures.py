@@ -14,6 +14,7 @@ from autoseg.experiment_planning.preprocess import preprocess, preprocess_labels
 from autoseg.inference.decode import to_probabilities
 from autoseg.inference.folder import load_model
 from autoseg.inference.layout import TEACHER
+from autoseg.inference.position import with_position
 from autoseg.inference.weights import restore_network
 from autoseg.volumes.checks import decoding
 from autoseg.volumes.io import read_channels, read_labels
@@ -26,6 +27,7 @@ def draw_scales(fold: Path, case: Case, structure: int) -> bytes:
     card, labels = model.card, model.card.labels
     volume = read_channels(case.images, len(card.preprocessing.channels))
     image, placement = preprocess(volume, card.preprocessing)
+    image = with_position(torch.from_numpy(image), card.position_axis).numpy()
     indices = preprocess_labels(read_labels(case.label, volume).data[0], labels, placement)
     output = structure + (not labels.has_regions)
     patch, reference = _patch_around(image, labels.membership()[indices, output], card.patch)

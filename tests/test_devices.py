@@ -62,8 +62,24 @@ def test_a_missing_device_is_an_error():
         choose_hardware("cuda:99")
 
 
-def test_running_out_of_memory_names_the_setting(root, monkeypatch):
+def test_a_first_step_that_the_scaler_skips_leaves_no_momentum(root):
+    learner, _ = learner_and_batches(root, "UAMT", Hardware(torch.device("cpu"), torch.half))
+    for weight in learner.network.parameters():
+        weight.grad = torch.full_like(weight, torch.inf)
+    learner.scaler.scale(torch.ones(()))
+    torch.use_deterministic_algorithms(True)  # fills uninitialised memory with NaN
+    try:
+        learner.scaler.step(learner.optimiser)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any(state["momentum_buffer"].any() for state in learner.optimiser.state.values())
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_running_out_of_memory_names_the_setting(root, monkeypatch, on_host):
     def exhausted(*_):
+        if on_host:
+            torch.empty(2**60, dtype=torch.uint8)
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Learner, "step", exhausted)

@@ -48,7 +48,14 @@ def finish(process):
     return output
 
 
-def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root):
+def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root, monkeypatch):
+    def exact_norm(x, mean, variance, weight, bias, training, *_):
+        """torch's float32 kernel rounds enough to move these gradients by 0.3%."""
+        numbers = (t.detach().double() for t in (mean, variance))
+        return norm(x.double(), *numbers, weight.double(), bias.double(), training).float()
+
+    norm = torch.nn.functional.batch_norm
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", exact_norm)
     finish(torchrun("-m", "tests.rank_gradients", root))
     first, second = (torch.load(root / f"rank{rank}.pt") for rank in (0, 1))
     alone = one_step(root)[0]
@@ -96,9 +103,12 @@ def test_a_preempted_job_saves_and_resumes(root):
     folder = asked.run_folder() / "fold_0"
     (job,) = spread.submit(asked, ["0"], {}, cluster="local")
     wait_until((folder / "checkpoint.pt").exists, job._process)
-    job._process.send_signal(signal.SIGUSR2)  # Slurm's warning
+    (task,) = psutil.Process(job._process.pid).children()
+    task.send_signal(signal.SIGTERM)  # which Slurm may send first
+    wait_until(lambda: "Resuming at step" in job.stdout(), job._process)
+    task.send_signal(signal.SIGUSR2)  # Slurm's warning
     spread.wait_for([job])
-    assert "Resuming at step" in job.stdout()
+    assert job.stdout().count("Resuming at step") == 2
     assert same_weights(folder, train(root, steps=200, name="alone").folder)
 
 

@@ -9,7 +9,7 @@ from tests.training import workspace
 ADAM, SGD = {"rate": 0.01}, {"rate": 0.05}  # the papers' rates are for thousands of steps
 RUNS = [
     ("Auto", "3d", {"width": 8}),
-    ("DM2T", "3d", {"width": 4, "decay": 0.8, **ADAM}),  # a teacher that keeps up with 50 steps
+    ("DM2T", "3d", {"width": 4, "decay": 0.8, "rate": 0.003}),  # so that its teacher keeps up
     ("HybridVestibule", "3d", {"width": 4, **SGD}),
     ("nnUNet", "3d", {"width": 8, "workers": 0, **SGD}),
     ("nnUNet", "2d", {"width": 8, "workers": 0, "residual": True, "batch": 4, **SGD}),

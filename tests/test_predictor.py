@@ -161,8 +161,11 @@ def test_running_out_of_device_memory_moves_the_sums_to_the_host(monkeypatch):
     assert devices == ["meta", "cpu"]
 
 
-def test_a_tile_that_never_fits_is_refused():
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_tile_that_never_fits_is_refused(on_host):
     def network(_):
+        if on_host:
+            torch.empty(2**60, dtype=torch.uint8)
         raise torch.OutOfMemoryError
 
     with pytest.raises(InputError, match="--device cpu"):

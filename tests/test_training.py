@@ -7,6 +7,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import autoseg
 from autoseg import InputError
@@ -15,7 +16,8 @@ from autoseg.experiment_planning.cache import CachedCase
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.finishing import training_length
-from tests.synthetic import make_dataset
+from autoseg.trainers.registry import MODULES, find_trainer
+from tests.synthetic import blob_case, make_dataset
 from tests.training import edit_json, log_rows, same_weights, train, workspace
 
 NAME = "Dataset001_Blobs"
@@ -84,6 +86,12 @@ def test_a_finished_run_is_left_alone_and_another_needs_overwrite(root):
         ("3d Auto 7", "Choose from: 0, 1, 2, all, cv"),
         ("3d Auto 0 --time 10", "with its unit"),
         ("3d Auto 0 --time 1m --steps 5", "Keep one"),
+        ("3d Auto 0 --time 999d", "at most 365d"),
+        ("3d Auto 0 --steps 99999999999", "from 1 to 1,000,000,000"),
+        ("3d DM2T 0 --set patch=4096,4096,4096", "over the limit"),
+        ("3d DM2T 0 --set patch=256,256,256 batch=4096", "GB free"),
+        ("3d UNet 0 --set patch=64,64,64 width=4096", "GB free"),
+        ("3d UNet 0 --set patch=1,1,1 batch=1", "Raise --set patch and batch"),
         ("3d Auto 0 --labelled 40", "has 4 training cases"),
         ("3d Auto 0 --name ../x", "--name is '../x'"),
         ("3d Auto 0 --device cuda:99", "'cuda:99' is not there"),
@@ -182,13 +190,17 @@ def test_fine_tuning_keeps_the_weights_and_refuses_a_leak(root, tmp_path_factory
     assert len(child.cards["0"].provenance.trained_on) == 8
 
 
-def test_a_cascade_trains_on_its_own_first_stage_and_stands_alone(root, tmp_path_factory):
+def plan_a_cascade(root):
     def add_stages(plan):
         full = plan["configurations"]["3d"]
         plan["configurations"]["3d_lowres"] = full | {"spacing_mm": [2, 2, 2]}
         plan["configurations"]["3d_cascade"] = full | {"previous_stage": "3d_lowres"}
 
     edit_json(root / "preprocessed" / NAME / "plans.json", add_stages)
+
+
+def test_a_cascade_trains_on_its_own_first_stage_and_stands_alone(root, tmp_path_factory):
+    plan_a_cascade(root)
     with pytest.raises(InputError, match="3d_lowres first"):
         train(root, configuration="3d_cascade")
     train(root, configuration="3d_lowres", steps=50)
@@ -216,3 +228,55 @@ def test_tensorboard_gets_the_logged_losses(root):
     folder = train(root, settings={"tensorboard": True}).folder
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("loss")
     assert [e.value for e in events] == pytest.approx([row["loss"] for row in log_rows(folder)])
+
+
+def test_a_first_stage_that_saw_the_held_out_cases_is_refused(root):
+    plan_a_cascade(root)
+    train(root, configuration="3d_lowres", steps=1)
+    edit_json(root / "preprocessed" / NAME / "splits.json", list.reverse)
+    with pytest.raises(InputError, match=r"3d_lowres.fold_0 was trained on case_.*now held out"):
+        train(root, configuration="3d_cascade")
+
+
+@pytest.fixture(scope="module")
+def sparse_regions(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sparse_regions")
+    raw = make_dataset(root, cases=3, shape=(8, 16, 16), classes=3, unlabelled=1)
+    labels = {"background": 0, "both": [1, 2], "second": [2], "ignore": 3}
+    edit_json(raw / "dataset.json", lambda d: d.update(labels=labels, regions_class_order=[1, 2]))
+    autoseg.plan_and_preprocess(1, root=root)
+    plan_a_cascade(root)
+    return root, train(root, configuration="3d_lowres", name="first", steps=1).folder
+
+
+@pytest.mark.parametrize("trainer", MODULES)
+def test_every_trainer_takes_regions_the_ignore_label_and_if_3d_a_cascade(sparse_regions, trainer):
+    root, first_stage = sparse_regions
+    shutil.copytree(first_stage, root / "results" / NAME / f"{trainer}_3d_lowres" / "fold_0")
+    cascade = "3d_cascade" in find_trainer(trainer)[1].configurations
+    settings = {"width": 4, "batch": 2, "workers": 0}
+    trained = train(root, trainer, 0, "3d_cascade" if cascade else "2d", settings, steps=2)
+    channels = trained.cards["0"].network.arguments
+    assert (channels["in_channels"], channels["out_channels"]) == (3 if cascade else 1, 2)
+    assert set(np.unique(voxels(next(trained.folder.glob("validation/*.nii.gz"))))) <= {0, 1, 2}
+
+
+def test_pictures_from_planning_to_masks(tmp_path):
+    raw, rng = tmp_path / "raw" / NAME, np.random.default_rng(0)
+    for number in range(6):
+        image, mask = blob_case(rng, (12, 24, 16), classes=1, channels=["MR"])
+        for part, data in (("imagesTr", image[0, 5] // 2), ("labelsTr", mask[5])):
+            (raw / part).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(data.astype(np.uint8)).save(raw / part / f"case{number}.png")
+    autoseg.plan_and_preprocess(1, root=tmp_path)
+    trained = train(tmp_path, configuration="2d", steps=50, settings={"patch": None})
+    masks = autoseg.predict(raw / "imagesTr", tmp_path / "out", root=tmp_path, device="cpu")
+    assert trained.dice > 0.8 and np.mean(np.asarray(Image.open(masks["case5"])) == mask[5]) > 0.95
+
+
+@pytest.mark.parametrize("fold", [0, "cv"])
+def test_one_case_trains_with_none_held_out(tmp_path, fold):
+    make_dataset(tmp_path, cases=1, shape=(12, 24, 16))
+    autoseg.plan_and_preprocess(1, root=tmp_path)
+    trained = train(tmp_path, fold=fold, steps=1)
+    assert trained.describe() == "Fold 0: no cases were held out."

@@ -4,8 +4,10 @@ import errno
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -13,8 +15,11 @@ import torch
 from autoseg import InputError
 from autoseg.cli.train import main
 from autoseg.trainers.checkpoint import load_checkpoint, save_checkpoint
+from autoseg.trainers.fold import Fold
 from autoseg.trainers.learner import Learner
 from autoseg.trainers.optimisers import Muon
+from tests.synthetic import blob_case, save_nifti
+from tests.toy_models import Trap
 from tests.training import (
     SMALL_FLAGS,
     command,
@@ -132,12 +137,47 @@ def test_resuming_after_a_change_is_refused_by_name(root, monkeypatch):
     assert checkpoint.read_bytes() == before
 
 
-class Trap:
-    def __init__(self, path):
-        self.path = path
+@pytest.mark.parametrize("teacher", [False, True])
+def test_new_unlabelled_scans_matter_only_to_a_teacher(root, monkeypatch, teacher):
+    settings = {"teacher": teacher}
+    stopped(root, monkeypatch, "DM2T", at=11, settings=settings)
+    image, _ = blob_case(np.random.default_rng(9), (12, 24, 16))
+    save_nifti(root / "raw" / NAME / "imagesUn" / "new_0000.nii.gz", image[0])
+    with pytest.raises(InputError, match="unlabelled case new") if teacher else nullcontext():
+        assert train(root, "DM2T", steps=12, settings=settings).dice is not None
 
-    def __reduce__(self):
-        return Path.touch, (self.path,)
+
+def test_a_stopped_overwrite_of_all_folds_keeps_those_that_it_finished(root, monkeypatch):
+    run = train(root, fold="cv", steps=1).folder
+
+    def written():
+        return [path.stat().st_mtime_ns for path in sorted(run.glob("*/weights.safetensors"))]
+
+    old, real = written(), Fold.run
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Fold, "run", lambda fold: real(fold) if fold.fold == "0" else 1 / 0)
+        train(root, fold="cv", steps=1, overwrite=True)
+    first = written()[0]
+    train(root, fold="cv", steps=1, overwrite=True)
+    assert written()[0] == first and not set(written()) & set(old)
+    train(root, steps=1, overwrite=True)
+    assert written()[0] != first
+
+
+def test_a_stopped_validation_is_done_again_on_the_same_weights(root, monkeypatch):
+    monkeypatch.setattr("autoseg.inference.validation._report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(root, steps=1)
+    monkeypatch.undo()
+    monkeypatch.delattr(Learner, "step")
+    assert train(root, steps=1).report.exists()
+
+
+def test_a_log_damaged_by_a_power_cut_loses_only_those_rows(root, monkeypatch):
+    log = stopped(root, monkeypatch).with_name("log.jsonl")
+    log.write_bytes(log.read_bytes().replace(b'{"step": 3', b"\0\0\xff") + b'{"step": 8, "do')
+    steps = [row["step"] for row in log_rows(train(root, steps=12).folder)]
+    assert steps == [1, 2, *range(4, 13)]
 
 
 @pytest.mark.parametrize("fault", ["truncated", "bit", "pickle", "newer"])

@@ -128,6 +128,10 @@ class Trainer(Generic[S]):
         return torch.stack([weight * self.loss(logits, label) for weight, logits in pairs]).sum()
 
     @property
+    def has_teacher(self) -> bool:
+        return self.teacher_decay() is not None
+
+    @property
     def in_channels(self) -> int:
         coarse = len(self.labels.values) - 1 if self.configuration.previous_stage else 0
         return len(self.plan.channels) + (self.position_axis() is not None) + coarse

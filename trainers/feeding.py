@@ -48,7 +48,7 @@ def make_feed(
         )
 
     samplers = [sampler(roles.labelled)]
-    if trainer.teacher_decay() is not None:
+    if trainer.has_teacher:
         if not roles.unlabelled:
             log.info("No unlabelled scans: the teacher sees the training images without labels.")
         source = sampler(roles.unlabelled) if roles.unlabelled else samplers[0]

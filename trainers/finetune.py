@@ -1,12 +1,16 @@
 """Starting from a trained model, ours or nnU-Net's, with the same classes or others."""
 
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from autoseg.datasets.cases import some
 from autoseg.errors import InputError
+from autoseg.experiment_planning.plan import Configuration
+from autoseg.inference import nnunet
 from autoseg.inference.card import ModelCard
 from autoseg.inference.folder import load_model
 from autoseg.networks.base import Network, NetworkSpec
@@ -29,10 +33,10 @@ class Parent:
                 f"{self.source} takes {_input(own)}, but this run has {_input(card)}. Start from a "
                 "model with the same channels and kind of configuration."
             )
-        if trainer.staged and own.network.name != card.network.name:
+        if trainer.staged and _kind(own) != _kind(card):
             raise InputError(
-                f"{self.source} is a {own.network.name}, and this trainer trains only its own "
-                f"{card.network.name}. Fine-tune it with another trainer."
+                f"{self.source} is a {_kind(own)}, and this run trains only a {_kind(card)}. "
+                "Fine-tune it with the settings that made it, or with another trainer."
             )
         if trainer.settings.patch not in (None, own.patch):
             raise InputError(
@@ -50,6 +54,8 @@ class Parent:
             arguments["binary"] = own.labels.outputs == card.labels.outputs and (
                 not card.labels.has_regions
             )
+        if "regions" in arguments:
+            arguments["regions"] = card.labels.has_regions
         return replace(
             card,
             # Reoriented, because the plan's mirror axes mean nothing on scans as they were stored.
@@ -60,6 +66,17 @@ class Parent:
             overlap=own.overlap,
             mirror_axes=_mirror_axes(card, own),
             network=NetworkSpec(own.network.name, arguments),
+        )
+
+    def configuration(self, trainer: Trainer[Any]) -> Configuration:
+        """The trainer's on the parent's grid. A larger patch takes its voxels from the batch."""
+        own, patch = trainer.configuration, self.card.patch
+        fitting = max(2, own.batch * prod(own.patch) // prod(patch))
+        return replace(
+            own,
+            spacing_mm=self.card.preprocessing.spacing_mm,
+            patch=patch,
+            batch=trainer.chosen("batch", min(own.batch, fitting)),
         )
 
     def initialise(self, network: Network, card: ModelCard) -> None:
@@ -77,8 +94,10 @@ class Parent:
 
 def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
     """Of a run with several folds, this fold's model is taken."""
-    same_fold = (source / f"fold_{fold}").is_dir()
-    model = load_model(source, [fold] if same_fold else None)
+    if nnunet.is_fold(source):
+        model = load_model(source.parent, [source.name.removeprefix("fold_")])
+    else:
+        model = load_model(source, [fold] if (source / f"fold_{fold}").is_dir() else None)
     if len(model.networks) > 1:
         raise InputError(f"{source} holds several folds. Give --from one fold's folder.")
     made = model.card.provenance
@@ -89,7 +108,7 @@ def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
     if seen:
         raise InputError(
             f"{source} was trained on {len(seen)} held-out cases of fold {fold} "
-            f"({', '.join(seen[:5])}), so their scores would be inflated. Start from that run's "
+            f"({some(seen)}), so their scores would be inflated. Start from that run's "
             f"fold_{fold}, or from a model of other scans."
         )
     return Parent(source, model.card, model.networks[0])
@@ -98,6 +117,11 @@ def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
 def _input(card: ModelCard) -> str:
     coarse = f" and a coarse mask of {len(card.labels.values)} values" if card.cascade else ""
     return f"{len(card.preprocessing.channels)} channels{coarse} in {2 + (card.patch[0] > 1)}D"
+
+
+def _kind(card: ModelCard) -> str:
+    parts = card.network.arguments.get("parts")
+    return f"{card.network.name} of the parts {parts}" if parts else card.network.name
 
 
 def _title(dataset: str) -> str:

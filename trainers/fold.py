@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from autoseg import ranks
-from autoseg.device import choose_hardware
+from autoseg.device import choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.evaluation.curves import plot_curves
 from autoseg.files import locked
@@ -20,7 +20,7 @@ from autoseg.inference.layout import CARD, PREVIOUS_STAGE, TEACHER, read_card
 from autoseg.inference.validation import validate
 from autoseg.progress import log
 from autoseg.trainers import cascade, checkpoint, journal
-from autoseg.trainers.assembly import Assembly, assemble
+from autoseg.trainers.assembly import USE_LESS_MEMORY, Assembly, assemble, make_trainer
 from autoseg.trainers.feeding import make_feed
 from autoseg.trainers.finishing import Forecast, forecast, training_length, with_default_choices
 from autoseg.trainers.identity import RunRecord, identify, start_afresh, stored_run
@@ -47,22 +47,27 @@ class Fold:
                     self._validate_again()
                 else:
                     self._complete()
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             raise InputError(
-                f"{self.hardware.device} ran out of memory. Free it, or lower --set batch=N or "
-                "--set patch=D,H,W, or plan again with autoseg_plan_and_preprocess --memory."
+                f"Training on {self.hardware.device} ran out of memory. {USE_LESS_MEMORY}"
             ) from None
 
     def _complete(self) -> None:
         """Do whatever is left of the run."""
-        identity = identify(self.request, self.fold, self.roles)
-        stored = ranks.on_first(partial(stored_run, self.folder, identity, self.request.overwrite))
+        identity, overwrite = identify(self.request, self.fold, self.roles), self.request.overwrite
+        stored = ranks.on_first(
+            partial(stored_run, self.folder, identity, self._has_teacher, overwrite)
+        )
         if not (stored and (self.folder / CARD).exists()):
-            flops = ranks.on_first(lambda: self.hardware.nominal_flops() * ranks.world_size())
-            record = stored or RunRecord(identity=identity, flops=flops)
-            parts = assemble(self.request, self.fold, self.roles, self.hardware, record.flops)
+            here = ranks.on_first(lambda: self.hardware.nominal_flops() * ranks.world_size())
+            flops = stored.flops if stored else here
+            parts = assemble(self.request, self.fold, self.roles, self.hardware, flops)
             if not stored:
-                ranks.on_first(partial(start_afresh, self.folder, record))
+                taught = parts.trainer.has_teacher
+                record = RunRecord(identity=identity, flops=flops, has_teacher=taught)
+                ranks.on_first(partial(start_afresh, self.folder, record, overwrite))
             self._validate(self._train(parts).try_mirroring)
         elif "dice" not in read_card(self.folder).scores:
             self._validate(self._forecast(load_model(self.folder)).try_mirroring)
@@ -70,12 +75,11 @@ class Fold:
             ranks.on_first(self._tidy)
             log.info(f"{self.folder} is finished, and is left as it is.")
 
+    def _has_teacher(self, flops: float) -> bool:
+        return make_trainer(self.request, self.roles, self.hardware, flops).has_teacher
+
     def _validate_again(self) -> None:
-        if seen := self.roles.held_out_among(load_model(self.folder).card.provenance.trained_on):
-            raise InputError(
-                f"{self.folder} was trained on {', '.join(seen[:5])}, which are now held out. "
-                "Restore the splits, or train again with --overwrite."
-            )
+        self.roles.check_unseen(load_model(self.folder).card.provenance.trained_on, self.folder)
         self._validate(try_mirroring=True)
 
     def _train(self, parts: Assembly) -> Forecast:
@@ -127,6 +131,7 @@ class Fold:
         log.info(f"Saved {self.folder}, after {card.provenance.steps} steps.")
 
     def _validate(self, try_mirroring: bool) -> None:
+        torch.backends.cudnn.benchmark = False  # it would tune again for each new size of tile
         held_out = cases(self.roles.validation), cases(self.roles.test)
         validate(self.folder, *held_out, self.hardware, try_mirroring=try_mirroring)
         ranks.on_first(self._tidy)

@@ -2,6 +2,7 @@
 
 import reprlib
 import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +16,10 @@ from autoseg.trainers.request import Request
 from autoseg.trainers.roles import Known, Roles
 
 FILE = "run.json"
+# In a fold that --overwrite has begun anew, until that command ends. Or a stopped `cv --overwrite`
+# would replace its own finished folds when it is run again.
+REPLACED = ".replaced"
+UNLABELLED = "unlabelled case"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +27,15 @@ class RunRecord(Record):
     format_version: Literal[1] = 1
     identity: dict[str, Any]
     flops: float  # see Task.flops
+    has_teacher: bool = True  # without one, the unlabelled cases are no part of the run
 
 
 def identify(request: Request, fold: str, roles: Roles) -> dict[str, Any]:
     """The keys are worded for the message that says what has changed."""
     plan, first_stage = request.planned.plan, request.first_stage(fold)
+    parent, root = request.start_from, request.planned.workspace.root.resolve()
+    if parent and parent.is_relative_to(root):
+        parent = parent.relative_to(root)  # so that the workspace may move
 
     def contents(known: list[Known]) -> dict[str, str]:
         return {case.name: digest([facts.digest, facts.label_digest]) for case, facts in known}
@@ -34,7 +43,7 @@ def identify(request: Request, fold: str, roles: Roles) -> dict[str, Any]:
     return {
         "length": str(request.budget),
         "--seed": request.seed,
-        "--from": request.start_from,
+        "--from": parent,
         "setting": request.settings.defining(),
         "plan": {
             "channels": {str(index): channel for index, channel in enumerate(plan.channels)},
@@ -46,20 +55,36 @@ def identify(request: Request, fold: str, roles: Roles) -> dict[str, Any]:
         },
         "first stage": first_stage and file_digest(first_stage / WEIGHTS),
         "training case": contents(roles.labelled),
-        "unlabelled case": contents(roles.unlabelled),
+        UNLABELLED: contents(roles.unlabelled),
         "validation case": contents(roles.validation),
     }
 
 
-def stored_run(folder: Path, identity: dict[str, Any], overwrite: bool) -> RunRecord | None:
-    """The run in `folder` if it is this one and is to be kept; None if training starts afresh."""
+def stored_run(
+    folder: Path, identity: dict[str, Any], has_teacher: Callable[[float], bool], overwrite: bool
+) -> RunRecord | None:
+    """The run in `folder` if it is this one and is to be kept; None if training starts afresh.
+
+    `has_teacher` says whether the run that is asked for has one, given its `flops`.
+    """
     if not ((folder / CARD).exists() or (folder / checkpoint.FILE).exists()):
         return None
-    stored = read_record(RunRecord, folder / FILE) if (folder / FILE).exists() else None
-    changes = _changes(stored.identity, plain(identity)) if stored else [f"it has no {FILE}"]
+    try:
+        stored = read_record(RunRecord, folder / FILE)
+    except (InputError, FileNotFoundError) as error:
+        if overwrite:
+            return None
+        raise InputError(
+            f"{folder} holds a run that cannot be told from others: {error} Restore its {FILE}, "
+            "or replace the run with --overwrite."
+        ) from None
+    if not (stored.has_teacher or has_teacher(stored.flops)):
+        identity = identity | {UNLABELLED: stored.identity.get(UNLABELLED)}
+    changes = _changes(stored.identity, plain(identity))
     if overwrite:
         # Only a stopped run is kept, since the same command must carry on where it was.
-        return None if changes or not (folder / checkpoint.FILE).exists() else stored
+        stopped = any((folder / name).exists() for name in (checkpoint.FILE, REPLACED))
+        return stored if stopped and not changes else None
     if changes:
         more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
         raise InputError(
@@ -69,7 +94,7 @@ def stored_run(folder: Path, identity: dict[str, Any], overwrite: bool) -> RunRe
     return stored
 
 
-def start_afresh(folder: Path, record: RunRecord) -> None:
+def start_afresh(folder: Path, record: RunRecord, overwrite: bool) -> None:
     """The marks of a finished or a stopped run go first, so a kill leaves no mixture of two."""
     for name in (CARD, checkpoint.FILE):
         (folder / name).unlink(missing_ok=True)
@@ -79,6 +104,14 @@ def start_afresh(folder: Path, record: RunRecord) -> None:
     for path in (*folder.glob("*.safetensors"), folder / "curves.png"):
         path.unlink(missing_ok=True)
     write_json(folder / FILE, record)
+    if overwrite:
+        (folder / REPLACED).touch()
+
+
+def end_command(folders: Iterable[Path]) -> None:
+    """From here on, --overwrite replaces these folds again."""
+    for folder in folders:
+        (folder / REPLACED).unlink(missing_ok=True)
 
 
 def _changes(old: Any, new: Any, key: str = "") -> list[str]:

@@ -1,6 +1,7 @@
 """log.jsonl, and the same figures for TensorBoard."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from autoseg.errors import needs_extra
@@ -11,10 +12,13 @@ FILE = "log.jsonl"
 
 class Journal:
     def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
-        """Rows after `step` belong to work that was lost, and so does a line cut short."""
+        """Rows after `step` belong to work that was lost, and so does a damaged line."""
         self.path = folder / FILE
-        lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
-        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
+        kept = []
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            with suppress(ValueError):  # a power cut may leave zeros or half a row
+                if json.loads(line)["step"] <= step:
+                    kept.append(f"{line.decode()}\n")
         write_text(self.path, "".join(kept))
         self.board = None
         if tensorboard:

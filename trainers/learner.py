@@ -1,6 +1,8 @@
 """One optimisation step, in the precision and on the devices at hand. It never waits on a GPU."""
 
 import importlib.util
+import os
+import shutil
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,8 @@ class Learner:
         self.scaler = torch.amp.GradScaler(
             device.type, enabled=self.hardware.dtype == torch.float16
         )
+        if self.scaler.is_enabled():
+            _start_momentum(self.optimiser)
         self.student: nn.Module = Scales(network)
         if shared:
             ranks.join()
@@ -45,9 +49,13 @@ class Learner:
             )
         if self._compiles():
             # CUDA graphs remove the launch overhead, which is most of a small network's step.
-            self.student.compile(mode="reduce-overhead" if on_gpu and not shared else None)
+            mode = "reduce-overhead" if on_gpu and not shared else None
+            # All networks run through Scales.forward. Earlier folds would use up its allowance of
+            # graphs, and the teacher's smaller batch would make the student's sizes symbolic.
+            torch.compiler.reset()
+            self.student.compile(mode=mode, dynamic=False)
             if self.teacher:
-                self.teacher.scales.compile()
+                self.teacher.scales.compile(dynamic=False)
 
     def _compiles(self) -> bool:
         if self.trainer.settings.compile is not None:
@@ -56,8 +64,7 @@ class Learner:
         long = (budget.seconds or 0) >= COMPILE_FROM_SECONDS or (
             budget.steps or 0
         ) >= COMPILE_FROM_STEPS
-        on_gpu = self.hardware.device.type == "cuda"
-        return long and on_gpu and importlib.util.find_spec("triton") is not None
+        return long and _can_compile(self.hardware.device)
 
     def parts(self) -> dict[str, Any]:
         """All that a checkpoint holds."""
@@ -102,3 +109,21 @@ class Learner:
     def is_finite(self) -> bool:
         checks = [t.isfinite().all() for t in self.network.state_dict().values()]
         return bool(torch.stack(checks).all())
+
+
+def _can_compile(device: torch.device) -> bool:
+    """Triton needs a card from Volta on, and a C compiler, which many containers lack."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (7, 0)
+        and importlib.util.find_spec("triton") is not None
+        and any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang"))
+    )
+
+
+def _start_momentum(optimiser: torch.optim.Optimizer) -> None:
+    """Fused SGD leaves its momentum uninitialised if the scaler skips its first step."""
+    if isinstance(optimiser, torch.optim.SGD):
+        for group in optimiser.param_groups:
+            for p in group["params"] if group["momentum"] else ():
+                optimiser.state[p]["momentum_buffer"] = torch.zeros_like(p)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from autoseg import ranks
+from autoseg.device import is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.progress import Progress, log
 from autoseg.trainers.batches import Batch, Batches
@@ -46,15 +47,31 @@ class Loop:
         try:
             if position.done < 1:
                 self._run(position)
-        except RuntimeError as error:
-            if "DataLoader worker" not in str(error):
-                raise
-            cases = ", ".join(self.batches.case_names(position.step))
-            raise InputError(
-                f"A loader worker died near step {position.step + 1} (cases {cases}): {error} "
-                "Run the same command again; if memory is short, add --set workers=0."
-            ) from None
+        except (RuntimeError, ValueError) as error:
+            if not is_out_of_memory(error) and (cause := self._explain(error, position.step)):
+                raise InputError(cause) from error
+            raise
         return position
+
+    def _explain(self, error: Exception, step: int) -> str | None:
+        """What the user can do about an error of torch's, if anything."""
+        if "DataLoader worker" in str(error):
+            cases = ", ".join(self.batches.case_names(step))
+            return (
+                f"A loader worker died near step {step + 1} (cases {cases}): {error} "
+                "Run the same command again; if memory is short, add --set workers=0."
+            )
+        summary = str(error).partition("\n")[0]
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            return f"torch.compile failed: {summary}. Add --set compile=false to the same command."
+        settings = self.learner.trainer.settings
+        if step == 0 and (settings.patch or settings.batch):
+            return (
+                f"The first step failed on {self.batches.size} patches of "
+                f"{self.batches.samplers[0].patch}: {summary}. Raise --set patch and batch, or "
+                "leave them out."
+            )
+        return None
 
     def _run(self, position: Position) -> None:
         tensorboard = self.learner.trainer.settings.tensorboard

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.errors import InputError
 from autoseg.experiment_planning.facts import CaseFacts
 from autoseg.experiment_planning.planned import Planned
@@ -24,6 +25,13 @@ class Roles:
     def held_out_among(self, digests: Collection[str]) -> list[str]:
         """The validation and test cases whose images have one of these digests."""
         return [c.name for c, facts in (*self.validation, *self.test) if facts.digest in digests]
+
+    def check_unseen(self, trained_on: Collection[str], model: Path) -> None:
+        if seen := self.held_out_among(trained_on):
+            raise InputError(
+                f"{model} was trained on {some(seen)}, which are now held out. Restore the "
+                "splits, or train it again with --overwrite."
+            )
 
 
 def assign_roles(planned: Planned, fold: str, keep_labels: int | None) -> Roles:

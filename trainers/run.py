@@ -15,6 +15,7 @@ from autoseg.inference.card import ModelCard
 from autoseg.inference.layout import read_card
 from autoseg.trainers import spread
 from autoseg.trainers.fold import Fold
+from autoseg.trainers.identity import end_command
 from autoseg.trainers.request import Request, make_request
 from autoseg.volumes.io import mask_ending
 
@@ -23,7 +24,7 @@ from autoseg.volumes.io import mask_ending
 class Trained:
     folder: Path  # a fold's model folder; for cv, the run's folder of folds
     cards: dict[str, ModelCard]  # by fold
-    dice: float | None  # over all validation cases; None for fold all
+    dice: float | None  # over all validation cases; None if there are none
     report: Path | None
 
     def describe(self) -> str:
@@ -93,14 +94,18 @@ def train(
         for each in folds:
             Fold(request, each, started if each == folds[0] else None).run()
     run = request.run_folder()
-    cards = {each: read_card(run / f"fold_{each}") for each in folds}
-    if fold == "cv":
+    folders = {each: run / f"fold_{each}" for each in folds}
+    cards = {each: read_card(folder) for each, folder in folders.items()}
+    folder = run if fold == "cv" else folders[str(fold)]
+    if fold == "all" or not any(request.planned.splits[int(each)].val for each in folds):
+        dice, report = None, None
+    elif fold == "cv":
         dice = ranks.on_first(partial(_sum_up, request, folds))
-        return Trained(run, cards, dice, run / "cross_validation" / "report.html")
-    folder, dice = run / f"fold_{fold}", cards[str(fold)].scores["dice"]
-    return Trained(
-        folder, cards, dice, None if fold == "all" else folder / "validation/report.html"
-    )
+        report = run / "cross_validation" / "report.html"
+    else:
+        dice, report = cards[str(fold)].scores["dice"], folder / "validation" / "report.html"
+    ranks.on_first(partial(end_command, folders.values()))
+    return Trained(folder, cards, dice, report)
 
 
 def _sum_up(request: Request, folds: Sequence[str]) -> float | None:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
@@ -73,19 +74,21 @@ class FoldJob:
         log.addHandler(logging.StreamHandler(sys.stdout))
         log.setLevel(logging.INFO)
         requeue = signal.getsignal(number := submitit.JobEnvironment()._usr_sig())
-        warned = []
+        warned: list[tuple[Any, ...]] = []
 
         def save_first(*arguments: Any) -> None:
             warned.append(arguments)
             signal.raise_signal(signal.SIGINT)  # the loop ends its step, saves and stops
 
         signal.signal(number, save_first)
-        try:
-            return _in_turn(request, [fold])
-        except KeyboardInterrupt:
-            if warned and callable(requeue):
-                requeue(*warned[0])
-            raise
+        # Slurm may send SIGTERM ahead of its warning. The loop then saves and stops, but only the
+        # warning queues the job again, so work goes on until that comes, or SIGKILL.
+        while not warned:
+            with suppress(KeyboardInterrupt):
+                return _in_turn(request, [fold])
+        assert callable(requeue)
+        requeue(*warned[0])
+        raise KeyboardInterrupt
 
     def checkpoint(self, *arguments: Any) -> Any:
         from submitit.helpers import DelayedSubmission

@@ -10,7 +10,8 @@ from autoseg.experiment_planning.plan import Size
 from autoseg.networks.base import Network
 from autoseg.trainers.base import THREE_D, Student
 from autoseg.trainers.batches import Batch
-from autoseg.trainers.losses import over_ranks, probabilities
+from autoseg.trainers.joint import over_ranks
+from autoseg.trainers.losses import probabilities
 from autoseg.trainers.methods.baselines import Baseline, BaselineSettings
 from autoseg.trainers.settings import NonNegative, Positive, Share
 from autoseg.trainers.teacher import Teacher, consistency_ramp
@@ -54,9 +55,9 @@ class UAMTTrainer(Baseline[UAMTSettings]):
         mask = certain(mean, done, self.labels.has_regions).expand_as(target)
 
         count = len(batch.image)
-        (logits,) = student(torch.cat([batch.image, batch.unlabelled]))
-        supervised = self.supervised_loss([logits[:count]], batch.label)
-        errors = (probabilities(logits[count:], self.labels) - target).square() * mask
+        heads = student(torch.cat([batch.image, batch.unlabelled]))  # several only with --from
+        supervised = self.supervised_loss([logits[:count] for logits in heads], batch.label)
+        errors = (probabilities(heads[0][count:], self.labels) - target).square() * mask
         error, kept = over_ranks(torch.stack([errors.sum(), mask.sum(dtype=errors.dtype)]))
         consistency = error / kept.clamp_min(1)
         total = supervised + self.settings.consistency * consistency_ramp(done) * consistency
