@@ -1,6 +1,7 @@
 """The device and the precision, chosen from the hardware that is found."""
 
 import ctypes
+import math
 import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
@@ -29,6 +30,10 @@ class Hardware:
             return psutil.virtual_memory().available
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + unused
+
+    def free_card_gb(self) -> int:
+        """Rounded up, as cards are sold: 8 GB means a little less. 0 if there is no card."""
+        return math.ceil(self.free_bytes() / 2**30) if self.device.type == "cuda" else 0
 
     def nominal_flops(self) -> float:
         """Roughly what convolutions reach in training. Not timed, so that choices repeat."""

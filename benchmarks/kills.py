@@ -40,7 +40,7 @@ READERS = {
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["autoseg.trainers.run", "autoseg.inference.predict", "autoseg.experiment_planning.run",
-     "torch._dynamo", "matplotlib.figure", "benchmarks.kills"]
+     "torch._dynamo", "matplotlib.figure"]
 )  # fmt: skip
 
 

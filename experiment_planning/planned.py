@@ -67,6 +67,18 @@ class Planned:
         sized = sizer.size(planned.spacing_mm, residual=residual)
         return replace(sized, batch_dice=planned.batch_dice, previous_stage=planned.previous_stage)
 
+    def within(self, configuration: str, memory_gb: float) -> "Planned":
+        """As if planned for a smaller card, unless a preset or an edit fixes the sizes."""
+        plan, sizes = self.plan, ("patch", "batch", "strides", "kernels")
+        if memory_gb >= plan.memory_gb or any(plan.is_fixed(configuration, key) for key in sizes):
+            return self
+        smaller = replace(self, plan=replace(plan, memory_gb=memory_gb))
+        sized, as_planned = smaller.sized(configuration), plain(plan.as_planned)
+        as_planned["configurations"][configuration] |= {k: plain(getattr(sized, k)) for k in sizes}
+        configurations = plan.configurations | {configuration: sized}
+        changed = replace(smaller.plan, configurations=configurations, as_planned=as_planned)
+        return replace(self, plan=changed)
+
     def unlabelled_for(self, split: Split) -> list[Case]:
         """The unlabelled scans that may train with `split`: none of a patient who is scored."""
         patients = self.dataset.patients

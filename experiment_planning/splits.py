@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from autoseg.datasets.cases import normal_name
-from autoseg.datasets.cases import some as listed
+from autoseg.datasets.cases import normal_name, some
 from autoseg.datasets.dataset import Dataset
 from autoseg.datasets.workspace import NUMBERED, matching_folders
 from autoseg.errors import InputError
@@ -142,7 +141,7 @@ def split_faults(splits: Splits, dataset: Dataset, source: Path, complete: bool)
     named = {name for split in splits for names in vars(split).values() for name in names}
     if complete and (unknown := named - dataset.train.keys()):
         faults.append(
-            f"{source} names {listed(unknown)}, which {dataset.folder} does not have among its "
+            f"{source} names {some(unknown)}, which {dataset.folder} does not have among its "
             "labelled cases. Correct the names, or plan again."
         )
     several = len({dataset.patients.get(name, name) for name in dataset.train}) > 1
@@ -152,12 +151,12 @@ def split_faults(splits: Splits, dataset: Dataset, source: Path, complete: bool)
             if not names and (key == "train" or (key == "val" and several)):
                 faults.append(f'{where} "{key}" is []. Put at least one case there.')
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
-                faults.append(f'{where} "{key}" has {listed(repeated)} twice. Keep each once.')
+                faults.append(f'{where} "{key}" has {some(repeated)} twice. Keep each once.')
         for (key, names), (other_key, others) in combinations(vars(split).items(), 2):
             if shared := shared_patients(dataset, names, others):
                 faults.append(
                     f'{where} "{key}" and "{other_key}" share a case or a patient: '
-                    f"{listed(shared)}. Keep all of a patient's scans on one side."
+                    f"{some(shared)}. Keep all of a patient's scans on one side."
                 )
     return faults
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from autoseg.datasets.labels import Labels
-from autoseg.evaluation.masks import bounding_box
 from autoseg.evaluation.metrics import dice_scores
 from autoseg.evaluation.summary import mean_dice
 from autoseg.inference.card import Groups
 from autoseg.inference.postprocess import has_several_components, keep_largest
+from autoseg.volumes.boxes import bounding_box
 
 SMALL_GAIN = 0.0005  # of Dice; less is noise
 CLEAR_GAIN = 0.01

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autoseg import ranks
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.device import Hardware, choose_hardware
 from autoseg.errors import InputError
 from autoseg.evaluation.figures import Picture
-from autoseg.evaluation.references import some
 from autoseg.evaluation.scores import METRICS
 from autoseg.evaluation.standings import Table, tabulate
 from autoseg.evaluation.standings_report import Comparison, write_comparison

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.errors import InputError
-from autoseg.evaluation.references import some
 from autoseg.evaluation.scores import METRICS_FILE, read_scores
 from autoseg.evaluation.standings import Cost, Entry
 from autoseg.evaluation.summary import by_case, nanmean

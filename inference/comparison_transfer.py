@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from autoseg import ranks
+from autoseg.datasets.cases import some
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError
 from autoseg.evaluation.evaluate import evaluate_cases
-from autoseg.evaluation.references import some
 from autoseg.experiment_planning.planned import Planned
 from autoseg.inference.comparison_runs import Run, Scored
 from autoseg.inference.predict import predict

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from autoseg.evaluation.masks import Box, bounding_box, components, select
+from autoseg.evaluation.masks import select
 from autoseg.inference.card import Groups
+from autoseg.volumes.boxes import Box, bounding_box
+from autoseg.volumes.label_maps import components
 
 SPECK_SHARE = 0.02  # of the largest component; anything smaller is a slip of the pen
 

@@ -1,6 +1,5 @@
 """From files to masks: what `autoseg_predict` does."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -28,6 +27,7 @@ from autoseg.inference.receipts import Receipts
 from autoseg.inference.selection import Selection, select
 from autoseg.progress import log
 from autoseg.records import digest
+from autoseg.volumes.folders import files_of
 from autoseg.volumes.io import read_channels, write_like
 from autoseg.volumes.volume import Volume
 
@@ -121,7 +121,7 @@ class _Stages:
 
     def read(self, job: Job) -> _Scan:
         volume = read_channels(job.images, self.predictor.channels)
-        source = digest([self.made_by, _scan_digest(job.images, volume)])
+        source = digest([self.made_by, _scan_digest(job.images)])
         wanted = [job.mask, job.probabilities] if self.probabilities else [job.mask]
         is_done = not self.overwrite and all(self.receipts.is_current(p, source) for p in wanted)
         return _Scan(volume, source, is_done)
@@ -154,11 +154,8 @@ class _Stages:
         return True
 
 
-def _scan_digest(images: Sequence[Path], volume: Volume) -> list[object]:
-    """The files give the header that a mask copies, but the voxels may lie in another file."""
-    files = [f for p in images for f in (sorted(p.iterdir()) if p.is_dir() else [p]) if f.is_file()]
-    voxels = hashlib.sha256(np.ascontiguousarray(volume.data).data).hexdigest()
-    return [voxels, *map(file_digest, files)]
+def _scan_digest(images: Sequence[Path]) -> list[str]:
+    return [file_digest(file) for path in images for file in files_of(path)]
 
 
 def _run(outputs: Outputs, stages: _Stages) -> list[str]:

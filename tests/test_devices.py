@@ -15,6 +15,7 @@ from autoseg.trainers.learner import Learner
 from autoseg.trainers.registry import MODULES, find_trainer
 from autoseg.trainers.sampling import Sampler
 from autoseg.volumes.io import read_volume
+from tests.synthetic import make_dataset
 from tests.training import SMALL, make_trainer, train, workspace
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -55,6 +56,17 @@ def test_a_step_stays_on_its_device_and_never_reads_from_it(root, name, monkeypa
         losses = learner.step(next(batches), step, done)
         assert {value.device for value in losses.values()} == {META}
     assert {p.grad.device for p in learner.network.parameters()} == {META}
+
+
+def test_a_run_shrinks_to_the_memory_that_is_free(tmp_path, monkeypatch):
+    make_dataset(tmp_path, cases=3, shape=(48, 64, 64), spacing=(1, 1, 1))
+    patches = {}
+    for gb in (0.1, 8):
+        plan = autoseg.plan_and_preprocess(1, root=tmp_path, memory_gb=gb)
+        patches[gb] = plan.configurations["3d"].patch
+    monkeypatch.setattr(Hardware, "free_card_gb", lambda _: 0.1)
+    trained = train(tmp_path, "UNet", steps=1, settings={"patch": None, "width": 2})
+    assert trained.cards["0"].patch == patches[0.1] != patches[8]
 
 
 def test_a_missing_device_is_an_error():

@@ -15,6 +15,7 @@ from autoseg.evaluation.metrics import dice_scores
 from autoseg.evaluation.scores import METRICS, score_case
 from autoseg.evaluation.summary import mean_dice, summarise
 from autoseg.evaluation.volumes import structure_volumes
+from autoseg.volumes.label_maps import components
 
 ABDOMEN = Path(__file__).parents[2] / "shared/data/abdomen-ct"
 
@@ -195,3 +196,8 @@ def test_real_structures_agree_with_simpleitk():
     measures.Execute(*map(sitk.GetImageFromArray, maps))
     expected = [measures.GetDiceCoefficient(value) for value in values]
     assert dice_scores(*maps, classes(*values)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (1, 3, 1), (3, 1, 1)])
+def test_components_of_one_line_of_voxels(shape):
+    assert components(np.array([True, False, True]).reshape(shape))[1] == 2

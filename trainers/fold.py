@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -61,12 +62,14 @@ class Fold:
             partial(stored_run, self.folder, identity, self._has_teacher, overwrite)
         )
         if not (stored and (self.folder / CARD).exists()):
-            here = ranks.on_first(lambda: self.hardware.nominal_flops() * ranks.world_size())
-            flops = stored.flops if stored else here
-            parts = assemble(self.request, self.fold, self.roles, self.hardware, flops)
+            record = stored or self._new_record(identity)
+            request = self.request
+            if record.memory_gb:
+                planned = request.planned.within(request.configuration, record.memory_gb)
+                request = replace(request, planned=planned)
+            parts = assemble(request, self.fold, self.roles, self.hardware, record.flops)
             if not stored:
-                taught = parts.trainer.has_teacher
-                record = RunRecord(identity=identity, flops=flops, has_teacher=taught)
+                record = replace(record, has_teacher=parts.trainer.has_teacher)
                 ranks.on_first(partial(start_afresh, self.folder, record, overwrite))
             self._validate(self._train(parts).try_mirroring)
         elif "dice" not in read_card(self.folder).scores:
@@ -74,6 +77,12 @@ class Fold:
         else:
             ranks.on_first(self._tidy)
             log.info(f"{self.folder} is finished, and is left as it is.")
+
+    def _new_record(self, identity: dict[str, Any]) -> RunRecord:
+        """With the hardware that sizes the run, which keeps its shape if it resumes elsewhere."""
+        flops = sum(ranks.gather(self.hardware.nominal_flops()))
+        memory_gb = min(ranks.gather(self.hardware.free_card_gb())) or None
+        return RunRecord(identity=identity, flops=flops, memory_gb=memory_gb)
 
     def _has_teacher(self, flops: float) -> bool:
         return make_trainer(self.request, self.roles, self.hardware, flops).has_teacher

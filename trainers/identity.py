@@ -27,6 +27,7 @@ class RunRecord(Record):
     format_version: Literal[1] = 1
     identity: dict[str, Any]
     flops: float  # see Task.flops
+    memory_gb: float | None = None  # what was free on the smallest card; None without one
     has_teacher: bool = True  # without one, the unlabelled cases are no part of the run
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from autoseg.datasets.labels import Labels
 from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, values_in
-from autoseg.volumes.label_maps import components as components
 from autoseg.volumes.label_maps import extents
 
 

@@ -47,4 +47,5 @@ def components(mask: np.ndarray) -> tuple[np.ndarray, int]:
     """The 26-connected components, numbered from 1, and their count."""
     if not mask.size:
         return mask.astype(np.uint8), 0
-    return cc3d.connected_components(mask, connectivity=26, return_N=True)
+    # As bytes, since cc3d's route for booleans fails on a mask that is one line of voxels.
+    return cc3d.connected_components(mask.view(np.uint8), connectivity=26, return_N=True)

@@ -163,4 +163,6 @@ class AutoTrainer(Trainer[AutoSettings]):
             return super().step(student, None, batch, done)
         guessed = probabilities(SHARPENING * teacher(batch.unlabelled)[0], self.labels)
         image, target = paste(batch.image, self.loss.target(batch.label), batch.unlabelled, guessed)
-        return {"loss": self.loss.against(student(image)[0], target)}
+        result, *coarser = student(image)  # a fine-tuned network may have several heads
+        unused = sum(0 * logits.mean() for logits in coarser)  # DDP expects every gradient
+        return {"loss": self.loss.against(result, target) + unused}
