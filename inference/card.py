@@ -1,18 +1,21 @@
 """model.json: all that prediction needs beside the weights."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
 from autoseg.datasets.labels import Labels, LabelValue
 from autoseg.experiment_planning.plan import Axis, Preprocessing, Shape
 from autoseg.networks.base import NetworkSpec
+from autoseg.networks.registry import MODULES
 from autoseg.records import Record
 
 MAX_TILE_VOXELS = 2**26  # three times the patch that nnU-Net plans for a 40 GB card
 MAX_OVERLAP = 0.9
+STRIDES = TypeAdapter(tuple[Shape, ...])
 
 Groups = tuple[Annotated[tuple[LabelValue, ...], Field(min_length=1)], ...]
 
@@ -74,6 +77,15 @@ class ModelCard(Record):
             raise ValueError(f"a patch of {tile} is over the limit of {MAX_TILE_VOXELS} voxels")
         if len(set(self.mirror_axes)) != len(self.mirror_axes):
             raise ValueError(f"the mirror axes {self.mirror_axes} repeat an axis")
+        # Tiles grow by the strides, and a wrong one passes every check of the weights' shapes.
+        ours = self.tile or self.network.name in MODULES  # a plug-in may mean something else by it
+        strides = self.network.arguments.get("strides", ()) if ours else ()
+        try:
+            STRIDES.validate_json(json.dumps(strides), strict=True)
+        except ValidationError:
+            raise ValueError(
+                f'the network\'s "strides" are {strides}, not triples of sizes'
+            ) from None
         added = (self.position_axis is not None) + (len(self.labels.values) - 1) * self.cascade
         needed = {
             "in_channels": len(self.preprocessing.channels) + added,

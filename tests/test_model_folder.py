@@ -66,6 +66,8 @@ def test_folds_with_different_patches_still_predict_together(folder):
         ("overlap", 1, "overlap"),
         ("mirror_axes", [0] * 50, "repeat"),
         ("cascade", True, "in_channels"),
+        ("network.arguments.strides", [[1, 1, "3d"], [2, 2, 2]], "not triples"),
+        ("network.arguments.strides", [[1, 1, 2**70], [2, 2, 2]], "not triples"),
         ("network.name", "os.system", "Unknown network"),
         ("network.arguments.out_channels", 7, "out_channels"),
         ("network.arguments.widths", [10**6, 10**6], "does not fit"),

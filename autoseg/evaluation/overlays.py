@@ -51,6 +51,20 @@ class Scene:
         """Round the reference and the consensus; the whole scan if both are empty."""
         return crop_box(self.reference | self.consensus)
 
+    @cached_property
+    def window(self) -> tuple[float, float] | None:
+        """Round the bulk of the intensities in `box`, so that air and bone do not set it."""
+        assert self.image is not None
+        near = self.image[self.box]
+        sample = near[(slice(None, None, 1 + max(near.shape) // 64),) * 3].astype(np.float32)
+        least, low, high, most = np.quantile(sample, (0, 0.15, 0.85, 1)).tolist()
+        spread = high - low
+        window = (
+            max(least - spread / 2, low - 2 * spread),
+            min(most + spread / 2, high + 2 * spread),
+        )
+        return window if spread else None
+
 
 @dataclass(frozen=True)
 class View:
@@ -122,7 +136,8 @@ def draw_view(
     for weight, mask in ((1, reference), (2, prediction)):
         if mask is not None:
             kinds[cut(mask)] += weight
-    grey = np.full_like(kinds, 30) if scene.image is None else to_grey(cut(scene.image))
+    plain = np.full_like(kinds, 30)
+    grey = plain if scene.image is None else to_grey(cut(scene.image), scene.window)
     picture = Image.fromarray(grey).resize(view.pixels, Image.Resampling.BICUBIC).convert("RGB")
     _paint(
         picture, np.asarray(Image.fromarray(kinds).resize(view.pixels, Image.Resampling.NEAREST))
@@ -141,13 +156,10 @@ def draw_overlay(scene: Scene, pixels: int = 240) -> Image.Image:
     return side_by_side(pictures, 4, "black")
 
 
-def to_grey(intensities: np.ndarray) -> np.ndarray:
-    """Windowed to what is in view. The lowest value is left out, as it is often only padding."""
+def to_grey(intensities: np.ndarray, window: tuple[float, float] | None = None) -> np.ndarray:
+    """By default, windowed to the range in view."""
     values = intensities.astype(np.float32)
-    inside = values[values > values.min()]
-    low, high = np.quantile(inside, (0.005, 0.995)) if inside.size else (0, 0)
-    if low == high:
-        low, high = values.min(), values.max()
+    low, high = window or (values.min(), values.max())
     return (255 * np.clip((values - low) / ((high - low) or 1), 0, 1)).astype(np.uint8)
 
 
