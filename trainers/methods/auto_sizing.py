@@ -22,7 +22,8 @@ LEVELS = 6
 
 # Two rough models of Dice lost, which coarser voxels trade against each other.
 BOUNDARY_LOSS = 0.3  # times voxel size over thickness
-CONTEXT_LOSS = 0.02  # times the squared octaves by which a scan's side exceeds a patch's
+RESAMPLING_LOSS = 0.004  # for any change at all, since it blurs
+CONTEXT_LOSS = 0.045  # for each octave by which a scan's side exceeds a patch's
 CONTEXT_VOXELS = 1e5  # a patch larger than this already holds much of the context that it needs
 VOXELS_ACROSS = 4  # the thinnest class keeps at least these
 
@@ -80,10 +81,11 @@ def choose_spacing(
 
     def loss(mm: np.ndarray) -> float:
         octaves = math.log2(max(1, voxels * np.prod(fine / mm) / patch_voxels)) / len(axes)
-        return BOUNDARY_LOSS * np.mean(mm / thick) + weight * octaves**2
+        blur = RESAMPLING_LOSS * (mm > fine).any()
+        return BOUNDARY_LOSS * np.mean(mm / thick) + blur + weight * octaves
 
     best = min((np.clip(size, fine, coarsest) for size in sizes), key=loss)
-    # A slight change is not worth the blur of resampling.
+    # An axis that is nearly coarse enough stays as it is.
     chosen = {
         a: round(float(mm), 2)
         for a, mm, old in zip(axes, best, fine, strict=True)
