@@ -112,6 +112,8 @@ class Batches(Dataset[Any]):
             )
         try:
             yield from (self.assemble(cuts, device) for cuts in loader)
+        except (ConnectionError, EOFError) as error:  # it died while it handed over a batch
+            raise RuntimeError(f"DataLoader worker exited unexpectedly ({error!r}).") from error
         finally:
             loader._shutdown_workers()  # a traceback would keep the loader, and so them, alive
 
