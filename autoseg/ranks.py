@@ -1,6 +1,8 @@
 """The processes that torchrun started. Without torchrun there is one, and nothing to share."""
 
+import atexit
 import os
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -32,6 +34,16 @@ def join() -> None:
         nccl = torch.cuda.is_available() and dist.is_nccl_available()
         # A rank may wait long while another caches or validates.
         dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", timeout=timedelta(days=1))
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    """A gloo thread that frees its last tensor while Python shuts down aborts the process."""
+    import torch.distributed as dist
+
+    time.sleep(0.5)  # hands those threads the interpreter lock, which they need for that
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def gather(value: T) -> list[T]:
