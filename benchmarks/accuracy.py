@@ -15,7 +15,17 @@ from autoseg.inference.layout import read_card
 from autoseg.trainers.registry import MODULES, find_trainer
 from autoseg.volumes.io import read_volume, write_volume
 from benchmarks.bench import FOLDERS, HIPPOCAMPUS, SARCOMA
-from benchmarks.harness import CORES, Measure, Row, Word, add_options, autoseg, measure, report
+from benchmarks.harness import (
+    CORES,
+    Measure,
+    Row,
+    Word,
+    add_options,
+    autoseg,
+    data_share,
+    measure,
+    report,
+)
 
 NNUNET_FOLD_0 = 0.8916  # the official nnU-Net 3D model on Hippocampus
 CURVE = {"30s": 0.5, "1m": 1, "2m": 2, "5m": 5, "20m": 20}  # minutes
@@ -44,8 +54,7 @@ class Runs:
             taken = measure(autoseg("train", *words, "--device", "cpu", "--root", root))
             timing.write_text(json.dumps([taken.seconds, taken.peak_gb]))
         card = read_card(folder)
-        rows = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
-        waiting = sum(row["data_seconds"] for row in rows) / rows[-1]["seconds"]
+        waiting = data_share(folder)
         dice, made = card.scores["dice_before_choices"] or 0.0, card.provenance
         note = (
             f"Dice {dice:.4f} ({card.scores['dice']:.4f} as validation chose); {made.steps} steps; "
@@ -126,7 +135,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds the public data sets")
     add_options(parser, SECTIONS)
     options = parser.parse_args()
-    runs = Runs(options.data.absolute(), options.work.absolute())
+    runs = Runs(options.data.resolve(), options.work.absolute())
     report(row for name in options.only for row in SECTIONS[name](runs))
 
 

@@ -46,7 +46,7 @@ def set_up(description: str | None, sections: Collection[str]) -> tuple[Bench, l
     add_options(parser, sections)
     options = parser.parse_args()
     work = options.work.absolute()
-    bench = Bench(options.data.absolute(), work, Peer(options.peer.absolute(), work / "peer"))
+    bench = Bench(options.data.resolve(), work, Peer(options.peer.absolute(), work / "peer"))
     for number in FOLDERS:
         bench.peer.add(number, bench.dataset(number))
     return bench, options.only

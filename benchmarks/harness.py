@@ -1,6 +1,7 @@
 """Timing whole processes, and printing what was found."""
 
 import argparse
+import json
 import os
 import platform
 import subprocess
@@ -15,9 +16,10 @@ from pathlib import Path
 import psutil
 
 from autoseg.evaluation.tables import markdown_table
+from autoseg.processes import usable_cores
 
 SAMPLE_EVERY_S = 0.1
-CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+CORES = usable_cores()
 Word = str | int | float | Path
 
 
@@ -100,6 +102,12 @@ def _resident_bytes(root: psutil.Process) -> tuple[int, int]:
                 total += getattr(info, "pss", info.rss)
                 largest = max(largest, info.rss)
     return total, largest
+
+
+def data_share(fold: Path) -> float:
+    """The share of a run's training loop that went on getting batches."""
+    rows = [json.loads(line) for line in (fold / "log.jsonl").read_text().splitlines()]
+    return sum(row["data_seconds"] for row in rows) / rows[-1]["seconds"]
 
 
 def table(rows: Sequence[Row], ours: str = "autoseg", peer: str = "peer") -> str:

@@ -4,7 +4,6 @@ python -m benchmarks.scale [--only SECTION ...]
 """
 
 import argparse
-import json
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from autoseg.networks.base import NetworkSpec
 from autoseg.networks.registry import build_network
 from autoseg.volumes.io import write_volume
 from autoseg.volumes.volume import REVERSE, Volume
-from benchmarks.harness import Measure, Row, Word, add_options, autoseg, measure, report
+from benchmarks.harness import Measure, Row, Word, add_options, autoseg, data_share, measure, report
 
 CASES, CASE_SHAPE, STEPS = 260, (36, 48, 36), 200
 LINEAR = "ratio at most 10"
@@ -30,7 +29,8 @@ LINEAR = "ratio at most 10"
 def many_cases(work: Path) -> Iterator[Row]:
     usual, large = (_three_commands(work, count) for count in (CASES, 10 * CASES))
     targets = {"Planning": LINEAR, "Training": "the same memory", "Predicting": LINEAR}
-    waits = " and ".join(f"{_data_wait(work / f'root_{n}'):.1%}" for n in (CASES, 10 * CASES))
+    folds = [next(work.glob(f"root_{n}/results/*/*/fold_0")) for n in (CASES, 10 * CASES)]
+    waits = " and ".join(f"{data_share(fold):.1%}" for fold in folds)
     notes = {"Training": f"{STEPS} steps and validation; waited for data {waits} of the loop"}
     for (stage, target), *pair in zip(targets.items(), usual, large, strict=True):
         yield Row(f"{stage}, {CASES} and {10 * CASES} cases", *pair, target, notes.get(stage, ""))
@@ -58,12 +58,6 @@ def _three_commands(work: Path, count: int) -> list[Measure]:
         autoseg("predict", "-i", raw / "imagesTr", "-o", root / "masks", "--no-tta", *cpu),
     ]
     return [measure([*command, "--root", root]) for command in commands]
-
-
-def _data_wait(root: Path) -> float:
-    (log,) = root.glob("results/*/*/fold_0/log.jsonl")
-    rows = [json.loads(line) for line in log.read_text().splitlines()]
-    return sum(row["data_seconds"] for row in rows) / rows[-1]["seconds"]
 
 
 def _predict(work: Path, slices: int, classes: int) -> Measure:

@@ -21,6 +21,7 @@ from autoseg.datasets.cases import Case
 from autoseg.errors import InputError
 from autoseg.experiment_planning.scans import Reader, Scan
 from autoseg.files import locked
+from autoseg.processes import end_with_parent, usable_cores
 from autoseg.progress import track
 
 R = TypeVar("R")
@@ -30,8 +31,7 @@ LARGEST_BATCH = 8  # cases a message; small cases take less time than a round tr
 
 
 def worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    room = min(cores or 1, psutil.virtual_memory().available // WORKER_BYTES)
+    room = min(usable_cores(), psutil.virtual_memory().available // WORKER_BYTES)
     return max(1, min(MOST_WORKERS, room // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
@@ -118,13 +118,9 @@ class Workers:
 
 
 def _child(pipe: Connection, reader: Reader) -> None:
-    def end_with_parent() -> None:
-        wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
-        os._exit(1)
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on as SIGTERM
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, to remove a partial file
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
     _import_nibabel_alone()
     _serve(pipe, reader)
 

@@ -1,6 +1,5 @@
 """Reading the next scans and writing the last masks while the network works on one."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from autoseg import ranks
 from autoseg.errors import InputError
+from autoseg.processes import usable_cores
 from autoseg.progress import track
 
 Item = TypeVar("Item")
@@ -34,7 +34,7 @@ def run_cases(
     An item that is refused adds a fault, and the others go on.
     """
     mine = ranks.share(items)
-    threads = max(1, min(MAX_THREADS, (os.cpu_count() or 1) // 4))
+    threads = max(1, min(MAX_THREADS, usable_cores() // 4))
     results: list[Result] = []
     faults: list[str] = []
     writes: deque[Future[Result]] = deque()

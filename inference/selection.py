@@ -82,13 +82,13 @@ def _fits(
     made = read_card(finished_folds(run)[0]).provenance
     return (
         (configuration is None or configuration_name(configuration) == made.configuration)
-        and (trainer is None or _trainer_key(trainer) == _trainer_key(made.trainer))
+        and (trainer is None or trainer_key(trainer) == trainer_key(made.trainer))
         and (name is None or run.name.endswith(f"_{made.configuration}_{name}"))
         and all((run / f"fold_{fold}" / CARD).exists() for fold in folds or ())
     )
 
 
-def _trainer_key(name: str) -> str:
+def trainer_key(name: str) -> str:
     return name.casefold().removesuffix("trainer")
 
 

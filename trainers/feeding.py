@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from autoseg import ranks
 from autoseg.errors import InputError
 from autoseg.experiment_planning.cache import cache_cases
 from autoseg.inference.card import ModelCard
+from autoseg.processes import usable_cores
 from autoseg.progress import log
 from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.base import Trainer
@@ -87,5 +86,4 @@ def _place(batches: Batches, trainer: Trainer[Any]) -> int:
             return 0
     if hardware.device.type == "cpu":
         return 1
-    cores = len(psutil.Process().cpu_affinity()) if psutil.LINUX else psutil.cpu_count() or 2
-    return max(1, min(12, cores - 1))
+    return max(1, min(12, usable_cores() - 1))

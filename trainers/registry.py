@@ -4,6 +4,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
 from autoseg.errors import InputError
+from autoseg.inference.selection import trainer_key
 
 if TYPE_CHECKING:
     from autoseg.trainers.base import Trainer
@@ -31,7 +32,7 @@ def find_trainer(name: str) -> tuple[str, type["Trainer[Any]"]]:
         *(EntryPoint(n, f"{GROUP}.methods.{m}:{n}Trainer", GROUP) for n, m in MODULES.items()),
         *entry_points(group=GROUP),
     ]
-    found = [point for point in points if _key(point.name) == _key(name)]
+    found = [point for point in points if trainer_key(point.name) == trainer_key(name)]
     if not found:
         choices = ", ".join(point.name for point in points)
         raise InputError(f"There is no trainer {name!r}. Choose from: {choices}.")
@@ -41,7 +42,3 @@ def find_trainer(name: str) -> tuple[str, type["Trainer[Any]"]]:
             "Rename your own trainer's entry point."
         )
     return found[0].name, found[0].load()
-
-
-def _key(name: str) -> str:
-    return name.lower().removesuffix("trainer")

@@ -2,19 +2,17 @@
 
 import logging
 import multiprocessing
-import os
 import signal
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import wait
 from typing import Any
 
 from autoseg.errors import InputError, needs_extra, raise_faults
+from autoseg.processes import end_with_parent
 from autoseg.progress import log
 from autoseg.trainers.fold import Fold
 from autoseg.trainers.request import Request
@@ -26,7 +24,7 @@ MAX_REQUEUES = 100
 def on_devices(request: Request, folds: Sequence[str], devices: Sequence[str]) -> None:
     log.info(f"Training {len(folds)} folds on {', '.join(devices)}; see log.jsonl in each fold.")
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    with ProcessPoolExecutor(len(devices), context, _die_with_parent) as pool:
+    with ProcessPoolExecutor(len(devices), context, end_with_parent) as pool:
         jobs = [
             pool.submit(_in_turn, replace(request, device=device), folds[place :: len(devices)])
             for place, device in enumerate(devices)
@@ -41,17 +39,6 @@ def on_devices(request: Request, folds: Sequence[str], devices: Sequence[str]) -
             for child in multiprocessing.active_children():
                 child.terminate()  # which its loop takes as a request to save and stop
             raise
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-
-    def watch() -> None:
-        wait([parent.sentinel])
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _in_turn(request: Request, folds: Sequence[str]) -> list[str]:

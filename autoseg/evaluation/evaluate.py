@@ -1,7 +1,6 @@
 """Scoring predicted masks against references: metrics.csv, summary.json and report.html."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from autoseg.evaluation.references import find_labels, pair_cases
 from autoseg.evaluation.report import draw_worst, write_report
 from autoseg.evaluation.scores import METRICS_FILE, TOLERANCE_MM, Score, score_case, write_scores
 from autoseg.evaluation.summary import Summary, summarise
+from autoseg.processes import usable_cores
 from autoseg.progress import log
 from autoseg.records import write_json
 from autoseg.threads import for_each
@@ -20,7 +20,7 @@ from autoseg.volumes.boxes import values_in
 from autoseg.volumes.io import read_labels
 from autoseg.volumes.volume import Volume
 
-THREADS = min(4, os.cpu_count() or 1)  # each holds one case's two label maps
+THREADS = min(4, usable_cores())  # each holds one case's two label maps
 
 
 def evaluate(
