@@ -81,6 +81,6 @@ def _moments(values: np.ndarray) -> tuple[float, float]:
     for rows in slabs(values.shape):
         part = np.subtract(values[rows], origin, dtype=np.float64, order="C").ravel()
         total += float(part.sum())
-        squares += float(part @ part)
+        squares += float(np.einsum("i,i", part, part))  # BLAS would leave threads spinning
     mean = total / values.size
     return origin + mean, math.sqrt(max(squares / values.size - mean**2, 0))

@@ -126,6 +126,9 @@ class _Stages:
         is_done = not self.overwrite and all(self.receipts.is_current(p, source) for p in wanted)
         return _Scan(volume, source, is_done)
 
+    def is_light(self, scan: _Scan) -> bool:
+        return self.predictor.is_light(scan.volume)
+
     def work(self, scan: _Scan) -> _Result | None:
         if scan.is_done:
             return None
@@ -176,7 +179,7 @@ def _run(outputs: Outputs, stages: _Stages) -> list[str]:
 
         ranks.on_first(claim)
         written, faults = run_cases(
-            outputs.jobs, stages.read, stages.work, stages.write, "Predicting"
+            outputs.jobs, stages.read, stages.work, stages.write, "Predicting", stages.is_light
         )
         ranks.on_first(write_volumes)
     kept = f"; {written.count(False)} more were up to date" if not all(written) else ""

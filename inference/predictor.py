@@ -23,12 +23,14 @@ from autoseg.inference.postprocess import keep_largest
 from autoseg.inference.runner import Runner
 from autoseg.inference.sliding import slide
 from autoseg.inference.tiling import plan_tiles
+from autoseg.networks.registry import MODULES
 from autoseg.progress import log
 from autoseg.volumes.io import as_volume, image_like
 from autoseg.volumes.volume import Volume
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
+LIGHT_VOXELS = 2**20
 
 
 class Predictor:
@@ -59,6 +61,10 @@ class Predictor:
         networks = sum(len(member.runner.networks) for member in self._members)
         choices = Choices(any(member.mirror for member in self._members), self.largest)
         return f"{networks} network{'s' * (networks > 1)} on {self.hardware}, {choices.describe()}"
+
+    def is_light(self, volume: Volume) -> bool:
+        """Whether other threads may work on scans like this one at the same time."""
+        return math.prod(volume.shape) <= LIGHT_VOXELS and all(m.is_light for m in self._members)
 
     def segment(self, image: Any) -> Any:
         """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one like it."""
@@ -125,6 +131,9 @@ class _Member:
         self.card, self.runner = model.card, Runner(model, hardware)
         self.device = hardware.device
         self.mirror = model.card.choices.mirror if mirror is None else mirror
+        # A plug-in network may keep state while it runs.
+        own = model.card.network.name in MODULES and not model.card.cascade
+        self.is_light = own and self.device == HOST and math.prod(self.card.patch) <= LIGHT_VOXELS
         check_alike([model, *model.previous])
         self.previous = (
             Predictor(model.previous, hardware, self.mirror) if model.card.cascade else None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from autoseg.device import Hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.inference.folder import Model
-from autoseg.networks.fold import fold_norms
+from autoseg.networks.fold import fold_norms, fold_ups
 
 CPU_BATCH_VOXELS = 2**17  # small tiles share a call's overhead; more only spills out of the cache
 GPU_BATCH_VOXELS = 2**24  # enough to keep a card busy
@@ -70,6 +70,8 @@ def _prepare(network: nn.Module, hardware: Hardware) -> nn.Module:
     # A copy, so that the caller may go on training, saving or exporting the original.
     network = copy.deepcopy(network).eval().requires_grad_(False)
     fold_norms(network)
+    if hardware.device.type == "cpu":  # where the gain is measured
+        fold_ups(network)
     network.to(hardware.device)
     for module in network.modules():
         # Autocast would cast these at every call. Norms stay in float32.

@@ -9,11 +9,14 @@ from torch.nn import functional
 
 from autoseg.networks.blocks import conv
 from autoseg.networks.layers import (
+    Dropout,
     MaxPool,
     MeanPool,
     PReLU,
     UpConv,
+    UpJoinConv,
     UpsampledConv,
+    join,
     resize_slices,
 )
 from autoseg.networks.norm import InstanceNorm
@@ -108,3 +111,51 @@ def test_slices_are_resized_each_on_its_own():
     x = torch.randn(2, 3, 4, 5, 6)
     expected = functional.interpolate(x, (4, 10, 18), mode="trilinear")
     torch.testing.assert_close(resize_slices(x, expected), expected)
+
+
+@precisions
+@pytest.mark.parametrize("stride", [(2, 2, 2), (1, 2, 2), (2, 1, 2)])
+@pytest.mark.parametrize("kernel", [(3, 3, 3), (1, 3, 3)])
+def test_a_step_up_folded_into_its_convolution(kernel, stride, dtype):
+    up, after = UpConv(6, 4, stride), conv(8, 4, kernel, bias=False)
+    nn.init.normal_(up.bias)  # large, since it must end at the borders
+    folded = UpJoinConv(up, after).to(dtype, memory_format=CHANNELS_LAST)
+    for shape in [(1, 1, 1), (1, 5, 4), (2, 1, 3), (3, 2, 1), (4, 6, 5)]:
+        coarse = torch.randn(2, 6, *shape)
+        upper = nn.ConvTranspose3d.forward(up, coarse)
+        skip = torch.randn_like(upper)
+        expected = nn.Conv3d.forward(after, torch.cat([upper, skip], 1))
+        with torch.no_grad():
+            found = folded(*(x.to(dtype, memory_format=CHANNELS_LAST) for x in (coarse, skip)))
+        tolerance = 0.02 if dtype == torch.bfloat16 else 1e-5
+        assert (found - expected).norm() <= tolerance * expected.norm()
+
+
+def test_joining_is_concatenation_with_its_gradients_and_types():
+    parts = [torch.randn(2, 3, 2, 4, 5).bfloat16(), torch.randn(2, 1, 2, 4, 5)]
+    parts, outer = [part.requires_grad_() for part in parts], torch.randn(2, 4, 2, 4, 5)
+    found, expected = (
+        (joined, *torch.autograd.grad(joined, parts, outer))
+        for joined in (join(*parts), torch.cat(parts, 1))
+    )
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(share):
+    layer, ones = Dropout(share), torch.ones(3, 5, 31, 31, 31)
+    result = layer(ones)
+    dropped = result == 0
+    assert dropped.float().mean() == pytest.approx(share, abs=0.003)
+    assert (dropped[:, 1:] & dropped[:, :-1]).float().mean() == pytest.approx(share**2, abs=0.003)
+    assert result.mean() == pytest.approx(1, abs=0.01)
+    assert torch.equal(layer.eval()(ones), ones)
+
+
+def test_instance_norm_does_not_depend_on_the_number_of_threads():
+    x, before, results = torch.randn(1, 32, 40, 24, 40), torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(InstanceNorm(32)(x))
+    torch.set_num_threads(before)
+    assert torch.equal(*results)

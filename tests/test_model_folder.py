@@ -2,6 +2,8 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -142,3 +144,17 @@ def test_the_onnx_file_gives_the_mean_logits_of_the_folds(folder, tmp_path):
         (logits,) = session.run(["logits"], {"image": x})
         np.testing.assert_allclose(logits, torch.stack(each).mean(0).detach(), atol=1e-3)
     assert export_command.main(words) == 1
+
+
+def test_sketching_a_network_does_not_import_the_compiler():
+    """That alone would take longer than predicting a hundred small scans."""
+    program = """
+import sys, torch
+from autoseg.inference.weights import Sketching
+from autoseg.networks.quick import QuickUNet
+with torch.device("meta"), Sketching(99):
+    sizes = [(1, 1, 1)] * 2
+    QuickUNet(in_channels=1, out_channels=2, kernels=sizes, strides=sizes, widths=[4, 8])
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -7,7 +7,7 @@ from torch import nn
 from autoseg.errors import InputError
 from autoseg.networks.base import NetworkSpec
 from autoseg.networks.dense import DenseUNet
-from autoseg.networks.fold import fold_norms
+from autoseg.networks.fold import fold_norms, fold_ups
 from autoseg.networks.mda import DimensionAttention, ViewBlock
 from autoseg.networks.registry import build_network
 from autoseg.networks.vestibule import Stage, with_neighbours
@@ -98,7 +98,8 @@ def test_the_result_is_the_first_head_and_survives_folding(key):
         network(x)  # moves the running statistics
         expected = network.eval().forward_scales(x)[0]
         assert expected.shape == (2, 2, *x.shape[2:])
-        torch.testing.assert_close(fold_norms(network)(x), expected, atol=1e-4, rtol=1e-4)
+        fold_ups(fold_norms(network))
+        torch.testing.assert_close(network(x), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_folding_removes_the_norms():

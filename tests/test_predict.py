@@ -12,6 +12,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import torch
 
 from autoseg.cli.predict import main
 from autoseg.datasets.labels import Labels, Structure
@@ -68,6 +69,20 @@ def test_the_stored_model_predicts_as_it_did_and_volumes_are_counted():
     assert is_stored_mask(voxels("out/a.nii.gz"))
     row = next(row for row in volumes() if (row["case"], row["label"]) == ("b", "2"))
     assert float(row["volume_ml"]) == pytest.approx((voxels("out/b.nii") == 2).sum() * 0.002)
+
+
+def test_scans_predicted_side_by_side_get_the_masks_that_they_get_alone():
+    for seed in range(2, 9):
+        save_nifti(Path(f"in/{seed}.nii"), blob_case(np.random.default_rng(seed))[0][0])
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert run() == 0 and torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+    for scan in Path("in").glob("*.nii"):
+        assert run(i=scan, o="alone") == 0
+        assert np.array_equal(voxels(Path("out", scan.name)), voxels(Path("alone", scan.name)))
 
 
 def test_an_oblique_scaled_scan_gets_its_own_header():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from autoseg.networks.base import Network
-from autoseg.networks.layers import Axes, Conv3d, UpConv
+from autoseg.networks.layers import Axes, Conv3d, UpConv, UpJoinConv, join
 
 ONE = (1, 1, 1)
 SQUARE = (1, 3, 3)
@@ -35,7 +35,8 @@ def classifier(width: int, outputs: int) -> Conv3d:
     assert layer.bias is not None
     with torch.no_grad():
         layer.weight.normal_(0, 3 / width**0.5)
-        layer.weight -= layer.weight.mean(1, keepdim=True)  # the features are all positive
+        if not layer.weight.is_meta:  # there, arithmetic would import torch's whole compiler
+            layer.weight -= layer.weight.mean(1, keepdim=True)  # the features are all positive
         layer.bias.fill_(-3)
         layer.bias[0] = 0 if outputs > 1 else -3
     return layer
@@ -63,10 +64,6 @@ def conv_blocks(widths: Sequence[int], kernel: Axes) -> nn.Sequential:
 
 def norm_relu(width: int) -> nn.Sequential:
     return nn.Sequential(nn.BatchNorm3d(width), nn.ReLU(inplace=True))
-
-
-def join(*features: Tensor) -> Tensor:
-    return torch.cat(features, dim=1)
 
 
 def doubling(width: int, levels: int) -> list[int]:
@@ -134,6 +131,10 @@ class EncoderDecoder(Network):
     def features(self, x: Tensor) -> list[Tensor]:
         levels = self.encode(x)
         for i in reversed(range(len(self.decoder))):
-            levels[i] = join(self.ups[i](levels[i + 1]), levels[i])  # frees the skip
+            levels[i] = self.meet(i, levels[i + 1], levels[i])  # frees the skip
             levels[i] = self.decoder[i](levels[i])
         return levels
+
+    def meet(self, level: int, coarse: Tensor, skip: Tensor) -> Tensor:
+        up = self.ups[level]
+        return up(coarse, skip) if isinstance(up, UpJoinConv) else join(up(coarse), skip)

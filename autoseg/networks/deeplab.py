@@ -14,10 +14,9 @@ from autoseg.networks.blocks import (
     conv_block,
     conv_blocks,
     conv_norm,
-    join,
     to_levels,
 )
-from autoseg.networks.layers import Axes, MaxPool, resize_slices
+from autoseg.networks.layers import Axes, MaxPool, join, resize_slices
 
 RATES = (6, 12, 18)
 

@@ -11,11 +11,10 @@ from autoseg.networks.blocks import (
     conv,
     conv_block,
     doubling,
-    join,
     norm_relu,
     up_convs,
 )
-from autoseg.networks.layers import Axes, MaxPool, MeanPool, UpsampledConv
+from autoseg.networks.layers import Axes, MaxPool, MeanPool, UpsampledConv, join
 
 
 class DenseBlock(nn.Module):

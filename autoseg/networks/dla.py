@@ -13,10 +13,9 @@ from autoseg.networks.blocks import (
     conv_block,
     conv_norm,
     doubling,
-    join,
     to_levels,
 )
-from autoseg.networks.layers import Axes, MaxPool, resize_slices
+from autoseg.networks.layers import Axes, MaxPool, join, resize_slices
 
 TREE_DEPTHS = {2: 1, 3: 2, 4: 2, 5: 1}  # by level; the first two levels are plain convolutions
 

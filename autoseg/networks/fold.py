@@ -1,11 +1,14 @@
-"""Batch norms merged into their convolutions, for prediction."""
+"""Layers merged into their neighbours, for prediction."""
 
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
+
+from autoseg.networks.layers import UpJoinConv
+from autoseg.networks.nnunet import PlainUNet
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -30,3 +33,11 @@ def fold_norms(network: ModuleT) -> ModuleT:
                     conv.weight.copy_(weight)  # keeps the memory format
                 chain[index] = nn.Identity()
     return network.eval()
+
+
+def fold_ups(network: nn.Module) -> None:
+    """In nnU-Net's networks, fold each step up into the convolution that follows it, in place."""
+    if isinstance(network, PlainUNet):
+        levels: Any = zip(list(network.ups), network.decoder, strict=True)
+        for index, (up, (block, *_)) in enumerate(levels):
+            network.ups[index], block[0] = UpJoinConv(up, block[0]), nn.Identity()

@@ -4,6 +4,8 @@ Most of torch's slow or faulty routes are on the CPU; compilers and exporters ge
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -97,12 +99,50 @@ class UpConv(nn.ConvTranspose3d):
         return cells.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(len(x), *size, -1).movedim(-1, 1)
 
 
+class UpJoinConv(nn.Module):
+    """`conv(join(up(coarse), skip))` with a fifth fewer products, for prediction.
+
+    The two kernels that `coarse` passes are multiplied out into one transposed convolution. Two
+    channels of ones carry the bias of `up`, so that it too ends at the zero padding. (An odd
+    number of channels is slow in bfloat16.)
+    """
+
+    @torch.no_grad()
+    def __init__(self, up: UpConv, conv: Conv3d) -> None:
+        super().__init__()
+        assert up.bias is not None and conv.bias is None
+        width, taps, padding = up.out_channels, conv.kernel_size, conv.padding
+        half = (up.bias / 2).view(1, -1, 1, 1, 1).expand(2, -1, *up.stride)
+        first, second = conv.weight.split(width, 1)
+        cells = torch.cat([up.weight, half])
+        kernel = functional.conv3d(cells, first, padding=[n - 1 for n in taps])
+        shape: Any = kernel.shape[2:], up.stride, padding
+        self.coarse = nn.ConvTranspose3d(len(kernel), width, *shape, bias=False, device="meta")
+        self.skip = Conv3d(width, width, taps, padding=padding, bias=False, device="meta")  # type: ignore[arg-type]
+        self.coarse.weight, self.skip.weight = (nn.Parameter(w, False) for w in (kernel, second))
+
+    def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
+        ones = coarse.new_ones(()).expand(len(coarse), 2, *coarse.shape[2:])
+        return self.skip(skip).add_(self.coarse(join(coarse, ones)))
+
+
 class PReLU(nn.PReLU):
     def forward(self, x: Tensor) -> Tensor:
         if not eager_cpu(x):
             return super().forward(x)
         # torch's kernel is not vectorised over channels.
         return torch.lerp(x.relu(), x, self.weight.to(x.dtype).view(-1, 1, 1, 1))
+
+
+class Dropout(nn.Dropout):
+    """torch's draws a number a value, on one thread. Here a draw of 64 bits decides four."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and eager_cpu(x)):
+            return super().forward(x)
+        draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        kept = draws.view(torch.int16)[: x.numel()] >= round(2**16 * self.p) - 2**15
+        return x * kept.to(x.dtype).div_(1 - self.p).view(x.movedim(1, -1).shape).movedim(-1, 1)
 
 
 class MaxPool(nn.MaxPool3d):
@@ -124,6 +164,31 @@ class MeanPool(nn.Module):
         if d == 1:
             return x
         return functional.avg_pool2d(x.flatten(3), (d, 1)).unflatten(3, x.shape[3:])
+
+
+def join(*features: Tensor) -> Tensor:
+    """Concatenated along the channels."""
+    return _Join.apply(*features) if eager_cpu(features[0]) else torch.cat(features, 1)
+
+
+class _Join(torch.autograd.Function):
+    """torch.cat calls memcpy for each voxel, which on large maps can be fifty times slower."""
+
+    @staticmethod
+    def forward(ctx: Any, *features: Tensor) -> Tensor:
+        ctx.widths = [part.shape[1] for part in features]
+        batch, _, *space = features[0].shape
+        dtype = reduce(torch.promote_types, (part.dtype for part in features))
+        joined = torch.empty(
+            (batch, sum(ctx.widths), *space), dtype=dtype, memory_format=torch.channels_last_3d
+        )
+        for target, part in zip(joined.split(ctx.widths, 1), features, strict=True):
+            target.copy_(part)
+        return joined
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients[0].split(ctx.widths, 1)
 
 
 def as_slices(x: Tensor) -> Tensor:

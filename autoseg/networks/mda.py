@@ -12,10 +12,9 @@ from autoseg.networks.blocks import (
     conv,
     conv_block,
     conv_blocks,
-    join,
     up_convs,
 )
-from autoseg.networks.layers import Axes, MaxPool
+from autoseg.networks.layers import Axes, MaxPool, join
 
 
 class ViewBlock(nn.Module):

@@ -14,6 +14,7 @@ from torch.nn import functional
 from autoseg.networks.layers import eager_cpu
 
 EPS = 1e-5
+CACHED_ELEMENTS = 2**19  # so many are passed over four times while they stay in the cache
 LARGE_SAMPLE = 2**21  # elements from which a sample is worth a kernel launch of its own
 
 
@@ -36,14 +37,26 @@ class InstanceNorm(nn.InstanceNorm3d):
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and variance, (B, C) in float32, pooled from those of runs short enough to be exact."""
-    batch, channels, depth, height, _ = x.shape
-    rows = x.movedim(1, -1).reshape(batch, max(depth, height), -1)
-    unused = rows.new_zeros(rows.shape[2], dtype=torch.float32)  # its dtype is the result's
-    parts = [torch.batch_norm_update_stats(sample, unused, unused, 0.0) for sample in rows]
-    means, variances = (torch.stack(p).view(batch, -1, channels) for p in zip(*parts, strict=True))
-    mean = means.mean(1)
-    return mean, (variances + (means - mean[:, None]).square_()).mean(1)
+    """Mean and variance, (B, C) in float32, pooled from those of runs short enough to be exact.
+
+    Threads share out the runs and never a run's terms, so their number does not change a bit.
+    """
+    batch, channels, _, _, width = x.shape
+    rows = x.movedim(1, -1).reshape(batch, -1, width * channels)
+    means, squares = [], []
+    parts = rows.split(max(1, CACHED_ELEMENTS // rows[:, 0].numel()), 1)
+    for part in parts:
+        values = part.to(torch.float32, copy=True)
+        means.append(values.mean(1, keepdim=True))
+        squares.append(values.sub_(means[-1]).square_().sum(1, keepdim=True))
+    lengths = x.new_tensor([part.shape[1] for part in parts], dtype=torch.float64).view(-1, 1, 1)
+    run_means, run_squares = (
+        torch.cat(found, 1).double().view(batch, -1, width, channels) for found in (means, squares)
+    )
+    voxels = x.shape[2:].numel()
+    mean = (run_means * lengths).sum((1, 2)) / voxels
+    spread = run_squares + lengths * (run_means - mean[:, None, None]).square_()
+    return mean.float(), (spread.sum((1, 2)) / voxels).float()
 
 
 class _Normalise(torch.autograd.Function):

@@ -10,10 +10,9 @@ from autoseg.networks.blocks import (
     conv,
     conv_blocks,
     doubling,
-    join,
     up_convs,
 )
-from autoseg.networks.layers import Axes, MaxPool
+from autoseg.networks.layers import Axes, MaxPool, join
 
 
 def _encoder(

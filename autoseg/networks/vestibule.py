@@ -15,13 +15,12 @@ from autoseg.networks.blocks import (
     EncoderDecoder,
     conv,
     doubling,
-    join,
     norm_relu,
     to_levels,
     up_convs,
 )
 from autoseg.networks.dense import DenseUNet
-from autoseg.networks.layers import Axes, MaxPool, MeanPool, as_slices, restacked
+from autoseg.networks.layers import Axes, Dropout, MaxPool, MeanPool, as_slices, join, restacked
 
 Parts = Literal["A", "A+B", "A+B+C"]
 SQUEEZE = 8  # how much narrower squeeze-and-excitation is inside
@@ -115,7 +114,7 @@ class HybridVestibule(Network):
         features = 2 * width
         fusion = (
             conv(features, features, CUBE, bias=False),
-            nn.Dropout(DROPOUT),
+            Dropout(DROPOUT),
             norm_relu(features),
         )
         self.fusion = nn.Sequential(*fusion) if fused else None
