@@ -39,18 +39,21 @@ class Runs:
     data: Path
     work: Path
 
+    def folder(self, raw: Path, trainer: str, name: str, fold: int = 0) -> Path:
+        run = f"{trainer}_{_configuration(trainer)}_{name}_{CORES}cores"
+        return self.work / "accuracy/results" / raw.name / run / f"fold_{fold}"
+
     def train(
         self, raw: int | Path, trainer: str, name: str, *options: Word, fold: int = 0
     ) -> tuple[Row, float]:
         """A row, and the Dice with the choices that the validation cases had no say in."""
         raw = self.data / FOLDERS[raw] if isinstance(raw, int) else raw
-        root, name = self.work / "accuracy", f"{name}_{CORES}cores"
-        configuration = find_trainer(trainer)[1].configurations[0]
-        folder = root / "results" / raw.name / f"{trainer}_{configuration}_{name}" / f"fold_{fold}"
+        root, folder = self.work / "accuracy", self.folder(raw, trainer, name, fold)
+        configuration = _configuration(trainer)
         if not (root / "preprocessed" / raw.name / "splits.json").exists():
             measure(autoseg("plan_and_preprocess", "-d", raw, "--root", root))
         if not (timing := folder / "timing.json").exists():
-            words = raw, configuration, trainer, fold, "--name", name, *options
+            words = raw, configuration, trainer, fold, "--name", f"{name}_{CORES}cores", *options
             taken = measure(autoseg("train", *words, "--device", "cpu", "--root", root))
             timing.write_text(json.dumps([taken.seconds, taken.peak_gb]))
         card = read_card(folder)
@@ -65,6 +68,10 @@ class Runs:
 
     def timed(self, raw: int | Path, trainer: str, time: str, target: str = "") -> Row:
         return replace(self.train(raw, trainer, time, "--time", time)[0], target=target)
+
+
+def _configuration(trainer: str) -> str:
+    return find_trainer(trainer)[1].configurations[0]
 
 
 def five_folds(runs: Runs) -> Iterator[Row]:

@@ -53,16 +53,11 @@ def _with_nnunet_weights(bench: Bench, number: int, count: int, what: str) -> Ro
 
 
 def _with_auto(bench: Bench, number: int, count: int, what: str, target: str) -> Iterator[Row]:
-    root, raw = bench.work / "auto", bench.raw(number)
-    # Both commands leave finished work alone.
-    measure(autoseg("plan_and_preprocess", "-d", raw, "--root", root))
-    measure(
-        autoseg(
-            "train", raw, "3d", "Auto", 0, "--time", AUTO_TIME, "--device", "cpu", "--root", root
-        )
-    )
+    runs = accuracy.Runs(bench.data, bench.work)
+    runs.timed(number, "Auto", AUTO_TIME)
+    model = runs.folder(bench.raw(number), "Auto", AUTO_TIME)
     for way, options in {"unmirrored": ["--no-tta"], "as validation chose": []}.items():
-        ours = _predict(bench, number, count, "-d", raw, "--root", root, *options)
+        ours = _predict(bench, number, count, "-m", model, *options)
         peer = _peer_predict(bench, number, count)
         yield Row(f"Predicting {what} with Auto, {way}", ours, peer, target, "nnU-Net unmirrored")
 

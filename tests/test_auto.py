@@ -25,6 +25,10 @@ def test_spacing_and_patch_respect_the_scan_the_thinnest_class_and_the_budget(se
     assert min(voxels, resampled.prod()) / 3 < math.prod(patch) <= voxels
 
 
+def test_a_cube_that_cannot_grow_as_a_whole_grows_along_some_axes():
+    assert sorted(choose_patch((1, 1, 1), (200, 200, 200), 100_000)) == [40, 48, 48]
+
+
 def test_a_tiny_target_keeps_its_voxels_and_a_large_one_gets_a_wider_view():
     native, shape = (1.0, 0.7, 0.7), (400, 512, 512)
     assert choose_spacing(native, shape, np.full((1, 3), 2.5), 1e5) == native

@@ -114,6 +114,12 @@ def test_slices_are_resized_each_on_its_own():
 
 
 @precisions
+@pytest.mark.parametrize("outputs", [3, 20])
+def test_a_head(outputs, dtype):
+    assert_agrees(conv(8, outputs), nn.Conv3d.forward, (2, 8, 3, 4, 5), dtype)
+
+
+@precisions
 @pytest.mark.parametrize("stride", [(2, 2, 2), (1, 2, 2), (2, 1, 2)])
 @pytest.mark.parametrize("kernel", [(3, 3, 3), (1, 3, 3)])
 def test_a_step_up_folded_into_its_convolution(kernel, stride, dtype):

@@ -33,6 +33,7 @@ SMALL = {
     "mda": ("MDACNN", MDA, SOLID),
     "mda-basic": ("MDACNN", MDA | {"attention": False, "multiscale": False}, SOLID),
     "mda-one-scale": ("MDACNN", MDA | {"multiscale": False, "binary": True}, SOLID),
+    "quick": ("QuickUNet", topology(4) | {"widths": [4, 8, 8, 8], "heads": 3}, (16, 24, 16)),
     "plain": ("PlainUNet", topology(4) | NNUNET, (16, 24, 16)),
     "plain-2d": ("PlainUNet", topology(4, flat=True) | NNUNET, FLAT),
     "residual": ("ResidualUNet", topology(4) | NNUNET, (16, 24, 16)),

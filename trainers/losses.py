@@ -19,6 +19,17 @@ class Target(NamedTuple):
     shares: Tensor  # (B, outputs, D, H, W), from 0 to 1; all 0 where a voxel is ignored
     known: Tensor | None  # (B, 1, D, H, W), 0 where it is ignored; None if none can be
 
+    def pooled(self, shape: Sequence[int]) -> "Target":
+        """The means over cells, at a coarser head's size. A small structure keeps its share."""
+        cell = [old // new for old, new in zip(self.shares.shape[2:], shape, strict=True)]
+        if max(cell) == 1:
+            return self
+        shares = functional.avg_pool3d(self.shares, cell)
+        if self.known is None:
+            return Target(shares, None)
+        known = (functional.avg_pool3d(self.known, cell) > 0.999).float()  # in all its voxels
+        return Target(shares * known, known)
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -92,6 +103,11 @@ class Loss:
         sums = sums if self.labels.has_regions else sums[..., 1:]
         shared, both = over_ranks(sums.sum(1)) if self.batch_dice else sums
         return 1 - ((2 * shared + SMOOTH) / (both + SMOOTH)).mean()
+
+
+def halving(heads: int) -> list[float]:
+    """Weights that sum to 1, each head's half of the one before."""
+    return [0.5**level / (2 - 0.5 ** (heads - 1)) for level in range(heads)]
 
 
 def _planar(logits: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Axes = Sequence[int]  # one number each for D, H and W
+NARROW = 16  # channels; fewer do not fill a vector register
 
 
 def eager_cpu(x: Tensor) -> bool:
@@ -29,6 +30,9 @@ class Conv3d(nn.Conv3d):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu or torch.compiler.is_exporting():
             return super().forward(x)
+        if self.out_channels < NARROW and self.kernel_size == self.stride == (1, 1, 1):
+            rows = x.movedim(1, -1)  # for a head, oneDNN's backward pass is several times slower
+            return functional.linear(rows, self.weight.flatten(1), self.bias).movedim(-1, 1)
         x, weight, padding = self._pad_short_axes(x)
         full = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if full and eager_cpu(x) and torch.backends.mkldnn.is_available():

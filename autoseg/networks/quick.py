@@ -10,7 +10,10 @@ from autoseg.networks.layers import Axes, UpConv
 
 
 class QuickUNet(Network):
-    """Additive skips, batch norm, and one convolution a side at the first level, the costliest."""
+    """Additive skips, batch norm, and one convolution a side at the first level, the costliest.
+
+    The `heads` finest levels are supervised.
+    """
 
     def __init__(
         self,
@@ -20,6 +23,7 @@ class QuickUNet(Network):
         kernels: Sequence[Axes],
         strides: Sequence[Axes],
         widths: Sequence[int],
+        heads: int = 1,
     ) -> None:
         super().__init__()
         self.down, self.up, self.merge = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
@@ -34,13 +38,22 @@ class QuickUNet(Network):
             self.up.append(UpConv(width, above, stride, bias=False))
             self.merge.append(conv_block(above, above, kernels[level - 1]))
         self.head = classifier(widths[0], out_channels)
+        coarser = widths[1:-1][: heads - 1]
+        self.coarse_heads = nn.ModuleList(classifier(width, out_channels) for width in coarser)
 
     def forward(self, x: Tensor) -> Tensor:
-        skips = []
+        return self.head(self._features(x)[0])
+
+    def forward_scales(self, x: Tensor) -> list[Tensor]:
+        pairs = zip((self.head, *self.coarse_heads), self._features(x), strict=False)
+        return [head(level) for head, level in pairs]
+
+    def _features(self, x: Tensor) -> list[Tensor]:
+        levels = []
         for block in self.down:
             x = block(x)
-            skips.append(x)
-        skips.pop()
-        for up, merge in zip(reversed(self.up), reversed(self.merge), strict=True):
-            x = merge(up(x) + skips.pop())
-        return self.head(x)
+            levels.append(x)
+        for i in reversed(range(len(self.merge))):
+            levels[i] = self.up[i](levels[i + 1]) + levels[i]  # frees the skip
+            levels[i] = self.merge[i](levels[i])
+        return levels

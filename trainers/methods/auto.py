@@ -16,13 +16,14 @@ from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.base import TWO_D, Student, Trainer
 from autoseg.trainers.batches import Batch
 from autoseg.trainers.budget import Budget
-from autoseg.trainers.losses import Loss, probabilities
+from autoseg.trainers.losses import Loss, Target, halving, probabilities
 from autoseg.trainers.methods import auto_sizing as sizing
 from autoseg.trainers.mixing import paste
 from autoseg.trainers.optimisers import Muon
 from autoseg.trainers.settings import NonNegative, Positive, Settings
 from autoseg.trainers.teacher import Teacher
 
+HEADS = 3
 WARM_UP = 0.05
 SMALL_PARAMETER_BOOST = 8  # the head and the norms must travel far before a rare class shows
 # A pass is as many voxels as the labelled scans hold. Only after many does a network overfit,
@@ -103,7 +104,7 @@ class AutoTrainer(Trainer[AutoSettings]):
     def network(self) -> NetworkSpec:
         kernels, strides = self.configuration.kernels, self.configuration.strides
         widths = [min(width, 8 * self.width) for width in doubling(self.width, len(strides))]
-        return self.spec("QuickUNet", kernels=kernels, strides=strides, widths=widths)
+        return self.spec("QuickUNet", kernels=kernels, strides=strides, widths=widths, heads=HEADS)
 
     def optimiser(self, network: Network) -> torch.optim.Optimizer:
         return Muon(
@@ -163,6 +164,15 @@ class AutoTrainer(Trainer[AutoSettings]):
             return super().step(student, None, batch, done)
         guessed = probabilities(SHARPENING * teacher(batch.unlabelled)[0], self.labels)
         image, target = paste(batch.image, self.loss.target(batch.label), batch.unlabelled, guessed)
-        result, *coarser = student(image)  # a fine-tuned network may have several heads
-        unused = sum(0 * logits.mean() for logits in coarser)  # DDP expects every gradient
-        return {"loss": self.loss.against(result, target) + unused}
+        return {"loss": self._against(student(image), target)}
+
+    def head_weights(self, heads: int) -> Sequence[float]:
+        return halving(heads)
+
+    def supervised_loss(self, heads: Sequence[Tensor], label: Tensor) -> Tensor:
+        return self._against(heads, self.loss.target(label))
+
+    def _against(self, heads: Sequence[Tensor], target: Target) -> Tensor:
+        losses = [self.loss.against(logits, target.pooled(logits.shape[2:])) for logits in heads]
+        pairs = zip(self.head_weights(len(heads)), losses, strict=True)
+        return torch.stack([weight * loss for weight, loss in pairs]).sum()

@@ -95,10 +95,9 @@ def choose_spacing(
 
 
 def choose_patch(spacing: Spacing, shape: Sequence[int], voxels: float) -> tuple[int, ...]:
-    """The largest patch within `voxels` that is a cube in mm, cut down to the median scan."""
+    """The largest patch within `voxels` that is about a cube in mm, cut down to the median scan."""
     mm = np.array([size or math.inf for size in spacing])
     longest = max(n * size for n, size in zip(shape, spacing, strict=True) if size)
-    patch: tuple[int, ...] = ()
     for side in longest * 0.97 ** np.arange(300):
         wanted = np.clip(side / mm, 1, shape).round().astype(int)
         step = np.array(divisors(fit_topology(spacing, wanted.tolist(), LEVELS)[2]))
@@ -107,4 +106,10 @@ def choose_patch(spacing: Spacing, shape: Sequence[int], voxels: float) -> tuple
         patch = fit_topology(spacing, nearest.tolist(), LEVELS)[0]
         if math.prod(patch) <= voxels:
             break
+    # Equal axes would grow all at once, which can leave half of the voxels unused.
+    for axis in np.argsort(patch * mm, kind="stable"):
+        if spacing[axis] and patch[axis] + step[axis] / 2 < shape[axis]:
+            longer = np.add(patch, step * (np.arange(3) == axis)).tolist()
+            grown = fit_topology(spacing, longer, LEVELS)[0]
+            patch = grown if math.prod(grown) <= voxels else patch
     return patch

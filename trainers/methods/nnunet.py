@@ -12,6 +12,7 @@ from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation, is_flat
 from autoseg.trainers.base import TWO_D, Trainer
 from autoseg.trainers.budget import Budget
+from autoseg.trainers.losses import halving
 from autoseg.trainers.sampling import HostTransform
 from autoseg.trainers.settings import Positive, Settings, Share
 
@@ -64,8 +65,7 @@ class nnUNetTrainer(Trainer[nnUNetSettings]):
         return 1 - round(batch * (1 - self.settings.foreground)) / batch
 
     def head_weights(self, heads: int) -> Sequence[float]:
-        halving = [0.5**level for level in range(heads)]
-        return [weight / sum(halving) for weight in halving]
+        return halving(heads)
 
     def augmentation(self) -> Augmentation:
         depth, *plane = self.configuration.patch
