@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -61,6 +62,7 @@ class Contest:
         drawn = self.feed.batches.assemble(self.feed.batches[0], device)
         batch = Batch(*(t if t is None else _planar(t) for t in vars(drawn).values()))
 
+        @mock.patch.object(layers, "eager_cpu", lambda _: False)  # so that `join` is torch.cat
         def step() -> None:
             optimiser.zero_grad()
             with torch.autocast(device.type, self.hardware.dtype if autocast else None, autocast):
