@@ -1,17 +1,24 @@
-"""Dice on held-out cases for a given time, through the commands. Finished runs are kept.
+"""Dice on held-out cases for a given time, through the commands.
+
+Finished runs are kept until the training code changes.
 
 python -m benchmarks.accuracy --data DIR [--only SECTION ...]
 """
 
 import argparse
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from statistics import mean
 
+from autoseg import networks, trainers
 from autoseg.datasets.dataset import load_dataset
+from autoseg.files import file_digest
 from autoseg.inference.layout import read_card
+from autoseg.records import digest
 from autoseg.trainers.registry import MODULES, find_trainer
 from autoseg.volumes.io import read_volume, write_volume
 from benchmarks.bench import FOLDERS, HIPPOCAMPUS, SARCOMA
@@ -40,7 +47,7 @@ class Runs:
     work: Path
 
     def folder(self, raw: Path, trainer: str, name: str, fold: int = 0) -> Path:
-        run = f"{trainer}_{_configuration(trainer)}_{name}_{CORES}cores"
+        run = f"{trainer}_{_configuration(trainer)}_{name}_{_conditions()}"
         return self.work / "accuracy/results" / raw.name / run / f"fold_{fold}"
 
     def train(
@@ -53,7 +60,8 @@ class Runs:
         if not (root / "preprocessed" / raw.name / "splits.json").exists():
             measure(autoseg("plan_and_preprocess", "-d", raw, "--root", root))
         if not (timing := folder / "timing.json").exists():
-            words = raw, configuration, trainer, fold, "--name", f"{name}_{CORES}cores", *options
+            shutil.rmtree(folder, ignore_errors=True)  # a resumed run would be timed in part
+            words = raw, configuration, trainer, fold, "--name", f"{name}_{_conditions()}", *options
             taken = measure(autoseg("train", *words, "--device", "cpu", "--root", root))
             timing.write_text(json.dumps([taken.seconds, taken.peak_gb]))
         card = read_card(folder)
@@ -70,6 +78,14 @@ class Runs:
         return replace(self.train(raw, trainer, time, "--time", time)[0], target=target)
 
 
+@cache
+def _conditions() -> str:
+    """The cores and a digest of the training code, so that no kept run is an outdated one."""
+    folders = (Path(package.__path__[0]) for package in (trainers, networks))
+    sources = [file_digest(path) for folder in folders for path in sorted(folder.rglob("*.py"))]
+    return f"{CORES}cores_{digest(sources)[:8]}"
+
+
 def _configuration(trainer: str) -> str:
     return find_trainer(trainer)[1].configurations[0]
 
@@ -83,8 +99,10 @@ def five_folds(runs: Runs) -> Iterator[Row]:
 
 def unlabelled(runs: Runs) -> Iterator[Row]:
     options = "--time", "5m", "--labelled", 4
-    yield replace(runs.train(HIPPOCAMPUS, "Auto", "four", *options)[0], target="0.855")
-    yield runs.train(HIPPOCAMPUS, "Auto", "four_alone", *options, "--set", "teacher=false")[0]
+    row, dice = runs.train(HIPPOCAMPUS, "Auto", "four", *options)
+    other, alone = runs.train(HIPPOCAMPUS, "Auto", "four_alone", *options, "--set", "teacher=false")
+    note = f"{dice - alone:.4f} above the next row; {row.note}"
+    yield from (replace(row, target="0.855, and 0.02 above", note=note), other)
 
 
 def teacher(runs: Runs) -> Iterator[Row]:

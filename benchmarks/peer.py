@@ -71,13 +71,22 @@ class Peer:
         return model
 
     def predict(self, number: int, images: Path, output: Path) -> Measure:
-        """Unmirrored and in one process, since each worker would import torch again."""
+        """Unmirrored, with no workers, since each would import torch again. Several scans are
+        also shared out over a process a core, and the faster way counts.
+        """
         self.untrained_model(number)
-        shutil.rmtree(output, ignore_errors=True)
-        return self.run(
-            "predict", "-i", images, "-o", output, "-d", number, "-c", "3d_fullres", "-f", "all",
-            "-device", "cpu", "--disable_tta", "--disable_progress_bar", "-npp", 0, "-nps", 0,
-        )  # fmt: skip
+        words = [
+            self.python.with_name("nnUNetv2_predict"), "-i", images, "-o", output, "-d", number,
+            "-c", "3d_fullres", "-f", "all", "-device", "cpu", "--disable_tta",
+            "--disable_progress_bar", "-npp", 0, "-nps", 0,
+        ]  # fmt: skip
+        found = []
+        for parts in {1, min(CORES, len(list(images.iterdir())))}:
+            shutil.rmtree(output, ignore_errors=True)
+            each = f'seq 0 {parts - 1} | xargs -P {parts} -n 1 "$@" -num_parts {parts} -part_id'
+            threads = dict.fromkeys(("nnUNet_def_n_proc", "OMP_NUM_THREADS"), CORES // parts)
+            found.append(measure(["sh", "-c", each, "sh", *words], self.environment() | threads))
+        return min(found, key=lambda taken: taken.seconds)
 
     def step_seconds(self, number: int, warm_up: int, count: int) -> float:
         """Of its own trainer, augmenting in the same process."""

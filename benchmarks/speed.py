@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from autoseg import plan_and_preprocess
+from autoseg.experiment_planning.plan import dimensions
+from autoseg.inference.layout import read_card
 from benchmarks import accuracy, metrics
 from benchmarks.bench import CHEST, FOLDERS, HIPPOCAMPUS, Bench, set_up
 from benchmarks.harness import Measure, Row, Word, autoseg, measure, report
@@ -15,7 +17,7 @@ from benchmarks.peer import link_images
 from benchmarks.steps import Contest
 
 AUTO_TIME = "5m"  # Auto sizes its network by its time, so this bears on prediction too
-NNUNET_STEPS, PAPER_STEPS = (1, 4), (2, 5)  # to warm up, and to time
+NNUNET_STEPS, PAPER_STEPS = (1, 4), (2, 10)  # to warm up, and to time
 
 
 def planning(bench: Bench) -> Iterator[Row]:
@@ -56,10 +58,12 @@ def _with_auto(bench: Bench, number: int, count: int, what: str, target: str) ->
     runs = accuracy.Runs(bench.data, bench.work)
     runs.timed(number, "Auto", AUTO_TIME)
     model = runs.folder(bench.raw(number), "Auto", AUTO_TIME)
+    spacing = dimensions(read_card(model).preprocessing.spacing_mm)
+    note = f"Auto at {spacing} mm; nnU-Net unmirrored"
     for way, options in {"unmirrored": ["--no-tta"], "as validation chose": []}.items():
         ours = _predict(bench, number, count, "-m", model, *options)
         peer = _peer_predict(bench, number, count)
-        yield Row(f"Predicting {what} with Auto, {way}", ours, peer, target, "nnU-Net unmirrored")
+        yield Row(f"Predicting {what} with Auto, {way}", ours, peer, target, note)
 
 
 def _predict(bench: Bench, number: int, count: int, *options: Word) -> Measure:

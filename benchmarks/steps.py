@@ -101,6 +101,8 @@ class _Upsampled(nn.Conv3d):
 def stock(network: Any) -> Any:
     """Swap each of autoseg's layers for the torch layer that it stands in for."""
     for module in network.modules():
+        if isinstance(module, nn.Conv3d | nn.ConvTranspose3d):  # some networks set the layout
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         if isinstance(module, layers.UpsampledConv):
             module.__class__ = _Upsampled
         elif isinstance(module, layers.MeanPool):

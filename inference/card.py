@@ -64,6 +64,9 @@ class ModelCard(Record):
     # The largest tile, for a network whose result does not depend on the tile's size (only local
     # operations and batch norm). Larger tiles repeat less work in their overlaps.
     tile: Shape | None = None
+    # A mirrored pass also moves the tile by a voxel along the other axes. The strides then fall
+    # elsewhere, so the passes err less alike.
+    shift_mirrored: bool = False
     choices: Choices = Choices()
     choices_before_validation: Choices | None = None  # kept so that validating again starts afresh
     provenance: Provenance = field(default_factory=Provenance)

@@ -35,7 +35,7 @@ def merge_alike(models: Sequence[Model]) -> list[Model]:
     for model in models:
         c = model.card
         inputs = (c.preprocessing, c.cascade, c.position_axis)
-        tiles = (*inputs, c.patch, c.tile, c.overlap, c.mirror_axes)
+        tiles = (*inputs, c.patch, c.tile, c.overlap, c.mirror_axes, c.shift_mirrored)
         # A tile that grows must suit every network's poolings.
         poolings = str(c.network.arguments.get("strides")) if c.tile else None
         kinds.setdefault((c.labels, tiles, poolings), []).append(model)

@@ -1,5 +1,6 @@
 """Reading the next scans and writing the last masks while the network works on one."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -69,7 +70,7 @@ def run_cases(
                 scan = reads.popleft().result()
                 if lanes > 1 and is_light(scan):
                     writes.append(side_by_side.submit(work_and_write, item, scan))
-                    finish_writes(leaving=2 * lanes)
+                    finish_writes(leaving=lanes + 1)
                 else:
                     writes.append(writers.submit(write, item, scan, work(scan)))
                     finish_writes(leaving=threads)
@@ -88,12 +89,17 @@ def _sharing_threads(lanes: int) -> Iterator[ThreadPoolExecutor]:
     """A pool whose threads each have an equal share of torch's."""
     lanes, total = max(1, lanes), torch.get_num_threads()
 
+    used = threading.Event()
+
     def take_share() -> None:
+        used.set()
         torch.get_num_threads()  # a thread's first call would undo the setting
         torch.set_num_threads(total // lanes)
 
+    pool = ThreadPoolExecutor(lanes, initializer=take_share)
     try:
-        with ThreadPoolExecutor(lanes, initializer=take_share) as pool:
-            yield pool
+        yield pool
     finally:
-        torch.set_num_threads(total)  # it is also the default of threads yet to start
+        pool.shutdown(cancel_futures=True)
+        if used.is_set():
+            torch.set_num_threads(total)  # it is also the default of threads yet to start

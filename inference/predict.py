@@ -111,7 +111,7 @@ _Result = tuple[np.ndarray, np.ndarray | None]  # the raw mask, and probabilitie
 
 @dataclass(frozen=True)
 class _Stages:
-    """Reading, predicting and writing one case. Each runs in a thread of its own."""
+    """Reading, predicting and writing one case. Each may run in any thread."""
 
     predictor: Predictor
     receipts: Receipts

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autoseg.device import Hardware, choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
-from autoseg.experiment_planning.preprocess import Placement, preprocess, preprocess_labels
+from autoseg.experiment_planning.preprocess import Placement, place, preprocess, preprocess_labels
 from autoseg.inference.card import Choices, Groups
 from autoseg.inference.decode import mask_dtype, resample_slabs, to_probabilities, to_values
 from autoseg.inference.model import Model, check_alike, merge_alike, vote
@@ -30,7 +30,8 @@ from autoseg.volumes.volume import Volume
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
-LIGHT_VOXELS = 2**20
+LIGHT_LOGITS = 2**23  # on the scan's grid
+LIGHT_WORK = 2**21  # voxels through a network: some seconds at most, which Ctrl-C has to wait
 
 
 class Predictor:
@@ -63,8 +64,9 @@ class Predictor:
         return f"{networks} network{'s' * (networks > 1)} on {self.hardware}, {choices.describe()}"
 
     def is_light(self, volume: Volume) -> bool:
-        """Whether other threads may work on scans like this one at the same time."""
-        return math.prod(volume.shape) <= LIGHT_VOXELS and all(m.is_light for m in self._members)
+        """Whether it takes so little time and memory that several like it may run at once."""
+        small = math.prod(volume.shape) * self.labels.outputs <= LIGHT_LOGITS
+        return small and sum(member.work(volume) for member in self._members) <= LIGHT_WORK
 
     def segment(self, image: Any) -> Any:
         """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one like it."""
@@ -131,13 +133,19 @@ class _Member:
         self.card, self.runner = model.card, Runner(model, hardware)
         self.device = hardware.device
         self.mirror = model.card.choices.mirror if mirror is None else mirror
-        # A plug-in network may keep state while it runs.
-        own = model.card.network.name in MODULES and not model.card.cascade
-        self.is_light = own and self.device == HOST and math.prod(self.card.patch) <= LIGHT_VOXELS
         check_alike([model, *model.previous])
         self.previous = (
             Predictor(model.previous, hardware, self.mirror) if model.card.cascade else None
         )
+
+    def work(self, volume: Volume) -> float:
+        """The voxels of all passes; infinite where scans must take turns anyway."""
+        # A plug-in network may keep state while it runs.
+        if self.device != HOST or self.card.cascade or self.card.network.name not in MODULES:
+            return math.inf
+        axes = plan_tiles(self.card, place(volume, self.card.preprocessing).shape)
+        passes = len(self.runner.networks) * len(self.runner.flips(self.mirror))
+        return passes * math.prod(axis.tile * len(axis.starts) for axis in axes)
 
     def logits(
         self, volume: Volume, on_host: bool

@@ -26,7 +26,7 @@ class Runner:
 
     def batch_size(self, tile: tuple[int, ...]) -> int:
         fastest = CPU_BATCH_VOXELS if self.hardware.device.type == "cpu" else GPU_BATCH_VOXELS
-        a_voxel = ACTIVATION_BYTES + 12 * self.card.labels.outputs  # logits, mirrored, summed
+        a_voxel = ACTIVATION_BYTES + 16 * self.card.labels.outputs  # logits in four copies
         fitting = self.hardware.free_bytes() // 2 // a_voxel
         return max(1, min(fastest, fitting) // math.prod(tile))
 
@@ -39,13 +39,27 @@ class Runner:
         """(B, C, d, h, w) on any device -> (B, outputs, d, h, w) on the networks' device."""
         tiles = tiles.to(self.hardware.device, memory_format=torch.channels_last_3d)
         passes = list(itertools.product(self.flips(mirror), self.networks))
-        total = self._forward(self.networks[0], tiles)
+        first = self._forward(self.networks[0], tiles)
         if len(passes) == 1:
-            return total
-        total = total.float()
+            return first
+        total = first.to(torch.float32, copy=True)
         for dims, network in passes[1:]:
-            total += self._forward(network, tiles.flip(dims)).flip(dims)
+            total += self._mirrored(network, tiles, dims, first)
         return total.div_(len(passes))
+
+    def _mirrored(
+        self, network: nn.Module, tiles: Tensor, dims: tuple[int, ...], first: Tensor
+    ) -> Tensor:
+        """The logits of `first` stand in for the planes that a shift pushes out of the tile."""
+        if not (dims and self.card.shift_mirrored):
+            return self._forward(network, tiles.flip(dims)).flip(dims)
+        steps = [int(a + 2 not in dims and size > 1) for a, size in enumerate(self.card.patch)]
+        kept = [slice(0, size - step) for size, step in zip(tiles.shape[2:], steps, strict=True)]
+        moved = [slice(step, None) for step in steps]
+        shifted, logits = torch.zeros_like(tiles), first.clone()
+        shifted[:, :, *moved] = tiles[:, :, *kept]
+        logits[:, :, *kept] = self._forward(network, shifted.flip(dims)).flip(dims)[:, :, *moved]
+        return logits
 
     def _forward(self, network: nn.Module, tiles: Tensor) -> Tensor:
         try:

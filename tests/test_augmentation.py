@@ -79,6 +79,24 @@ def test_a_patch_from_a_cut_is_the_patch_from_the_whole_case(cached, patch, augm
         np.testing.assert_allclose(sampler.finish(cut, CPU)[0][0], expected, atol=1e-3)
 
 
+def test_a_patch_that_just_fits_the_scan_moves_only_with_leeway(cached):
+    whole = torch.tensor(cached[0].open().image[0]).float()
+    padded = torch.nn.functional.pad(whole, [4] * 6)
+
+    def places(leeway):
+        sampler = Sampler(cached, whole.shape, (2, 1, 1), augmentation=Augmentation(leeway=leeway))
+        for serial in range(60):
+            cut = sampler.cut(0, np.random.default_rng(serial), serial)
+            found = sampler.finish(cut, CPU)[0][0]
+            windows = np.lib.stride_tricks.sliding_window_view(padded.numpy(), whole.shape)
+            (corner,) = np.argwhere((windows == found.numpy()).all((3, 4, 5)))
+            yield corner - 4
+
+    assert not np.any(list(places(0)))
+    moved = np.array(list(places(0.25)))
+    assert moved.max(0).tolist() == (-moved.min(0)).tolist() == [n // 8 for n in whole.shape]
+
+
 def test_foreground_share_and_flips(cached):
     plain = Sampler(cached, (2, 4, 4), (2, 1, 1), foreground=0.5)
     flipped, hits, flips = replace(plain, mirror_axes=(1,)), [], 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from autoseg.trainers.budget import Budget
-from autoseg.trainers.methods.auto_sizing import choose_patch, choose_spacing
+from autoseg.trainers.methods.auto_sizing import choose_patch, choose_spacing, needed_view
 from tests.training import make_trainer, train, workspace
 
 
@@ -33,6 +33,21 @@ def test_a_tiny_target_keeps_its_voxels_and_a_large_one_gets_a_wider_view():
     native, shape = (1.0, 0.7, 0.7), (400, 512, 512)
     assert choose_spacing(native, shape, np.full((1, 3), 2.5), 1e5) == native
     assert min(choose_spacing(native, shape, np.full((1, 3), 60.0), 1e5)) > 4
+
+
+def test_a_compact_target_keeps_its_voxels_once_the_patch_spans_it():
+    """A heart in a short-axis stack, with its thin wall."""
+    native, shape = (10.0, 1.56, 1.56), (10, 256, 216)
+    thickness = np.array([[30, 22, 22], [25, 12, 12], [45, 38, 38.0]])
+    view = needed_view(native, shape, np.array([80, 90, 100]))
+    assert view == (10, 129, 129)
+    assert choose_spacing(native, view, thickness, 1.2e5) == native
+
+
+def test_one_thin_class_among_many_does_not_narrow_the_view_of_all():
+    native, shape = (0.8, 0.8, 0.8), (500, 512, 512)
+    thickness = np.repeat([[4.0], *[[25.0]] * 20], 3, axis=1)
+    assert 1.5 < choose_spacing(native, shape, thickness, 1e5)[0] <= 2
 
 
 def test_thick_slices_are_not_mixed_at_first(tmp_path):

@@ -165,3 +165,7 @@ def test_instance_norm_does_not_depend_on_the_number_of_threads():
         results.append(InstanceNorm(32)(x))
     torch.set_num_threads(before)
     assert torch.equal(*results)
+
+
+def test_instance_norm_on_a_batch_of_many_slices():
+    assert_agrees(InstanceNorm(32), nn.InstanceNorm3d.forward, (21, 32, 1, 56, 40), torch.float32)

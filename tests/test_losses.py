@@ -152,9 +152,9 @@ def test_muon_moves_as_torchs_muon_and_adam_do():
     torch.testing.assert_close(bias, twin)
 
 
-def test_a_coarse_target_keeps_a_single_voxel_and_drops_a_cell_that_is_partly_ignored():
+def test_a_coarse_target_keeps_a_single_voxel_and_what_is_known_of_a_cell():
     indices = torch.zeros(1, 1, 2, 4, dtype=torch.long)
     indices[0, 0, 1, 1], indices[0, 0, 0, 2] = 2, 3
     shares, known = Loss.of(Labels(CLASSES, ignore=5), CPU).target(indices).pooled((1, 1, 2))
-    assert shares.flatten(2).tolist() == [[[0.75, 0], [0, 0], [0.25, 0]]]
-    assert known.flatten().tolist() == [1, 0]
+    assert shares.flatten(2).tolist() == [[[0.75, 0.75], [0, 0], [0.25, 0]]]
+    assert known.flatten().tolist() == [1, 0.75]

@@ -60,6 +60,22 @@ def test_a_simpleitk_image_comes_back_as_one():
     assert (sitk.GetArrayFromImage(mask) == voxels(STORED / "model_mask.nii.gz")).mean() > 0.9999
 
 
+def test_shifted_mirror_images_land_where_they_came_from():
+    """The network sees each voxel alone, but for a mark on the even rows of its tile."""
+
+    def marking(x):
+        mark = (torch.arange(x.shape[3]) % 2 == 0).view(-1, 1)
+        return torch.cat([0 * x, x + mark], 1)
+
+    scan = np.random.default_rng(0).normal(size=(8, 8, 8))
+    model = toy_model(marking, labels=classes(1), mirror_axes=(2,), shift_mirrored=True)
+    found = Predictor(model, CPU, mirror=True).probabilities(volume(scan))[1]
+    # Each row is even in one pass of the two. The last is pushed out, and was odd in the first.
+    marks = np.full(scan.shape, 0.5)
+    marks[:, -1], marks[-1] = 0, (np.arange(8) % 2 == 0)[:, None]
+    np.testing.assert_allclose(found, 1 / (1 + np.exp(-scan - marks)), atol=1e-5)
+
+
 def test_mirroring_averages_logits_over_the_allowed_axes_only():
     def lopsided(x):
         return torch.cat([x.cumsum(2), x.cumsum(3), x.cumsum(4)], 1) / 4

@@ -25,6 +25,7 @@ class Augmentation:
     contrast: float = 0.0  # a channel is multiplied by up to 1 ± this
     brightness: float = 0.0  # and shifted by up to ± this
     noise: float = 0.0  # the largest standard deviation
+    leeway: float = 0.0  # a patch moves by this share of its side, if need be past the scan's edges
 
 
 def is_flat(patch: Sequence[int], spacing_mm: Sequence[float | None]) -> bool:

@@ -123,9 +123,12 @@ class Trainer(Generic[S]):
         return self.build_loss()
 
     def supervised_loss(self, heads: Sequence[Tensor], label: Tensor) -> Tensor:
+        return self.weighted([self.loss(logits, label) for logits in heads])
+
+    def weighted(self, losses: Sequence[Tensor]) -> Tensor:
         # A head of weight 0 stays in the graph, since DDP expects a gradient for every parameter.
-        pairs = zip(self.head_weights(len(heads)), heads, strict=True)
-        return torch.stack([weight * self.loss(logits, label) for weight, logits in pairs]).sum()
+        pairs = zip(self.head_weights(len(losses)), losses, strict=True)
+        return torch.stack([weight * loss for weight, loss in pairs]).sum()
 
     @property
     def has_teacher(self) -> bool:

@@ -17,18 +17,19 @@ SPACE = (2, 3, 4)
 
 class Target(NamedTuple):
     shares: Tensor  # (B, outputs, D, H, W), from 0 to 1; all 0 where a voxel is ignored
-    known: Tensor | None  # (B, 1, D, H, W), 0 where it is ignored; None if none can be
+    known: Tensor | None  # (B, 1, D, H, W), the share that is not ignored; None for all
 
-    def pooled(self, shape: Sequence[int]) -> "Target":
+    def pooled(self, shape: tuple[int, ...]) -> "Target":
         """The means over cells, at a coarser head's size. A small structure keeps its share."""
         cell = [old // new for old, new in zip(self.shares.shape[2:], shape, strict=True)]
-        if max(cell) == 1:
+        if self.shares.shape[2:] == shape:
             return self
-        shares = functional.avg_pool3d(self.shares, cell)
-        if self.known is None:
-            return Target(shares, None)
-        known = (functional.avg_pool3d(self.known, cell) > 0.999).float()  # in all its voxels
-        return Target(shares * known, known)
+
+        def pool(values: Tensor) -> Tensor:
+            means = functional.avg_pool3d(values, cell)
+            return means if means.shape[2:] == shape else functional.interpolate(means, shape)
+
+        return Target(pool(self.shares), None if self.known is None else pool(self.known))
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Loss:
             return error / count.clamp_min(SMOOTH)
         each = functional.binary_cross_entropy_with_logits(
             logits,
-            target,
+            target if known is None else target / known.clamp_min(SMOOTH),  # of what is known
             pos_weight=None if weights is None else weights.view(-1, 1, 1, 1),
             reduction="none",
         ).mean(1, keepdim=True)

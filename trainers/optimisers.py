@@ -71,7 +71,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def _is_matrix(p: Tensor) -> bool:
-    """Stems, heads and norms have too few rows or columns for their directions to be evened."""
+    """Stems, norms and heads for few classes are too thin for their directions to be evened."""
     return p.ndim > 2 and min(p.shape[:2]) >= 8
 
 

@@ -71,7 +71,10 @@ class Sampler:
         else:
             # Drawn past the edges and pushed back, or border voxels would hardly ever be seen.
             start = rng.integers(low - patch // 4, high + patch // 4 + 1)
-        start = np.where(slack > 0, np.clip(start, low, high), rng.integers(low, high + 1))
+        # A patch that just fits would show a scan in the same place each time.
+        past = np.maximum(self.augmentation.leeway * patch - np.abs(slack), 0).astype(int) // 2
+        anywhere = rng.integers(low - past, high + past + 1)
+        start = np.where((slack > 0) & (past == 0), np.clip(start, low, high), anywhere)
         centre = start + (patch - 1) / 2
         matrix = draw_matrix(rng, self.augmentation, self.patch, self.spacing_mm)
         reach = (patch - 1) / 2 if matrix is None else np.abs(matrix) @ ((patch - 1) / 2)

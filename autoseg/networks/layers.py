@@ -30,7 +30,8 @@ class Conv3d(nn.Conv3d):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cpu or torch.compiler.is_exporting():
             return super().forward(x)
-        if self.out_channels < NARROW and self.kernel_size == self.stride == (1, 1, 1):
+        pointwise = self.kernel_size == self.stride == (1, 1, 1) and self.padding == (0, 0, 0)
+        if pointwise and self.groups == 1 and self.out_channels < NARROW:
             rows = x.movedim(1, -1)  # for a head, oneDNN's backward pass is several times slower
             return functional.linear(rows, self.weight.flatten(1), self.bias).movedim(-1, 1)
         x, weight, padding = self._pad_short_axes(x)

@@ -41,10 +41,16 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
     Threads share out the runs and never a run's terms, so their number does not change a bit.
     """
+    groups = x.split(max(1, CACHED_ELEMENTS // x[0].numel()))
+    means, variances = zip(*map(_group_moments, groups), strict=True)
+    return torch.cat(means).float(), torch.cat(variances).float()
+
+
+def _group_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     batch, channels, _, _, width = x.shape
     rows = x.movedim(1, -1).reshape(batch, -1, width * channels)
     means, squares = [], []
-    parts = rows.split(max(1, CACHED_ELEMENTS // rows[:, 0].numel()), 1)
+    parts = rows.split(max(1, CACHED_ELEMENTS // rows.shape[2]), 1)
     for part in parts:
         values = part.to(torch.float32, copy=True)
         means.append(values.mean(1, keepdim=True))
@@ -56,7 +62,7 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     voxels = x.shape[2:].numel()
     mean = (run_means * lengths).sum((1, 2)) / voxels
     spread = run_squares + lengths * (run_means - mean[:, None, None]).square_()
-    return mean.float(), (spread.sum((1, 2)) / voxels).float()
+    return mean, spread.sum((1, 2)) / voxels
 
 
 class _Normalise(torch.autograd.Function):

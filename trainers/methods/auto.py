@@ -61,7 +61,8 @@ class AutoTrainer(Trainer[AutoSettings]):
         fewest = self.chosen("batch", 8 if task.configuration in TWO_D else 2)
         patch_voxels = min(step_voxels / fewest, math.prod(planned.patch))
         native, thickness = planned.spacing_mm, sizing.thickness_mm(task)
-        coarser = sizing.choose_spacing(native, shape_at(native), thickness, patch_voxels)
+        view = sizing.needed_view(native, shape_at(native), sizing.span_mm(task))
+        coarser = sizing.choose_spacing(native, view, thickness, patch_voxels)
         spacing = self.chosen("spacing_mm", None if planned.previous_stage else coarser)
         shape = shape_at(spacing)
         patch = self.chosen("patch", sizing.choose_patch(spacing, shape, patch_voxels))
@@ -116,7 +117,7 @@ class AutoTrainer(Trainer[AutoSettings]):
 
     @property
     def _chance(self) -> float:
-        return min(max(0.08 * math.log2(max(self.passes, 1)), 0.2), 0.7)
+        return min(max(0.11 * math.log2(max(self.passes, 1)), 0.2), 0.7)
 
     def augmentation(self) -> Augmentation:
         return Augmentation(
@@ -128,6 +129,7 @@ class AutoTrainer(Trainer[AutoSettings]):
             contrast=0.15,
             brightness=0.15,
             noise=0.1,
+            leeway=0.25,
         )
 
     def mirror_axes(self) -> Sequence[int]:
@@ -149,7 +151,8 @@ class AutoTrainer(Trainer[AutoSettings]):
         patch = self.configuration.patch
         room = min(TILE_VOXELS, TILE_LOGITS / self.labels.outputs) / math.prod(patch)
         growth = min(max(1, room ** (1 / sum(size > 1 for size in patch))), 4096 / max(patch))
-        return {"tile": tuple(int(size * growth) if size > 1 else 1 for size in patch)}
+        tile = tuple(int(size * growth) if size > 1 else 1 for size in patch)
+        return {"tile": tile, "shift_mirrored": True}
 
     def teacher_decay(self) -> float | None:
         helps = self.passes >= TEACHER_FROM_PASSES and self.task.unlabelled >= len(
@@ -174,5 +177,4 @@ class AutoTrainer(Trainer[AutoSettings]):
 
     def _against(self, heads: Sequence[Tensor], target: Target) -> Tensor:
         losses = [self.loss.against(logits, target.pooled(logits.shape[2:])) for logits in heads]
-        pairs = zip(self.head_weights(len(heads)), losses, strict=True)
-        return torch.stack([weight * loss for weight, loss in pairs]).sum()
+        return self.weighted(losses)

@@ -16,16 +16,16 @@ SHORTEST_STEP_SECONDS = 0.04  # below this, a fast device would only wait for Py
 # Nominal operations a voxel of a training step, at width 16 and for each output.
 VOXEL_FLOPS, OUTPUT_FLOPS = 150e3, 2e3
 WIDE_FROM_FLOPS = 1.5e11
-WIDE_FROM_OUTPUTS = 24
 SMALLEST_PATCH = 32**3
 LEVELS = 6
 
 # Two rough models of Dice lost, which coarser voxels trade against each other.
 BOUNDARY_LOSS = 0.3  # times voxel size over thickness
 RESAMPLING_LOSS = 0.004  # for any change at all, since it blurs
-CONTEXT_LOSS = 0.045  # for each octave by which a scan's side exceeds a patch's
+CONTEXT_LOSS = 0.045  # for each octave by which the needed view's side exceeds a patch's
 CONTEXT_VOXELS = 1e5  # a patch larger than this already holds much of the context that it needs
-VOXELS_ACROSS = 4  # the thinnest class keeps at least these
+VOXELS_ACROSS = 4  # three classes in four keep at least these, and the thinnest half as many
+VIEW_SPANS, VIEW_MM = 2, 200  # a view this much wider than the foreground, and this wide, will do
 
 
 def step_flops(task: Task) -> float:
@@ -37,8 +37,8 @@ def step_flops(task: Task) -> float:
 
 
 def choose_width(task: Task) -> int:
-    many = task.planned.plan.labels.outputs >= WIDE_FROM_OUTPUTS
-    return 32 if many or step_flops(task) >= WIDE_FROM_FLOPS else 16
+    """Many classes are no reason to widen: they need steps even more."""
+    return 32 if step_flops(task) >= WIDE_FROM_FLOPS else 16
 
 
 def voxel_flops(task: Task, width: int) -> float:
@@ -63,19 +63,40 @@ def thickness_mm(task: Task) -> np.ndarray:
     return np.array([np.percentile(c, 25, axis=0) for c in chords if c])[:, plan.transpose]
 
 
+def span_mm(task: Task) -> np.ndarray:
+    """(3,) along the network's axes: the median sides of the box around all classes."""
+    spans = []
+    for facts in (task.planned.fingerprint.cases[name] for name in task.labelled):
+        if facts.extent_mm:
+            centres = np.array([facts.centre_mm[value] for value in facts.extent_mm])
+            reach = np.array(list(facts.extent_mm.values())) / 2
+            spans.append((centres + reach).max(0) - (centres - reach).min(0))
+    return np.median(spans, axis=0)[list(task.planned.plan.transpose)]
+
+
+def needed_view(native: Spacing, shape: Sequence[int], span: np.ndarray) -> tuple[int, ...]:
+    """The part of a scan of `shape` beyond which a patch would see nothing of use, in voxels."""
+    wanted = np.maximum(VIEW_SPANS * span, VIEW_MM)
+    return tuple(
+        min(size, math.ceil(side / mm)) if mm else size
+        for size, side, mm in zip(shape, wanted, native, strict=True)
+    )
+
+
 def choose_spacing(
     native: Spacing, shape: Sequence[int], thickness: np.ndarray, patch_voxels: float
 ) -> Spacing:
     """Coarsen the finest axes for as long as the wider view gains more than the borders lose.
 
-    `shape` is the median scan's at `native`; `thickness` is as `thickness_mm` gives it.
+    `shape` is the needed view's at `native`; `thickness` is as `thickness_mm` gives it.
     """
     axes = [axis for axis, mm in enumerate(native) if mm and shape[axis] > 1]
     fine, thick = np.array([native[axis] for axis in axes]), thickness[:, axes]
     voxels = math.prod(shape[axis] for axis in axes)
     # Few and far apart, so that folds and similar budgets share a cache.
     sizes = fine.min() * 2 ** (np.arange(16) / 3)
-    allowed = np.searchsorted(sizes[1:], thick.min(0) / VOXELS_ACROSS, side="right")
+    thin = np.minimum(np.quantile(thick, 0.25, axis=0, method="lower"), 2 * thick.min(0))
+    allowed = np.searchsorted(sizes[1:], thin / VOXELS_ACROSS, side="right")
     coarsest = np.maximum(fine, sizes[allowed])
     weight = CONTEXT_LOSS * min(1, math.sqrt(CONTEXT_VOXELS / patch_voxels))
 
