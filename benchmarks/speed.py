@@ -16,7 +16,8 @@ from benchmarks.harness import Measure, Row, Word, autoseg, measure, report
 from benchmarks.peer import link_images
 from benchmarks.steps import Contest
 
-AUTO_TIME = "5m"  # Auto sizes its network by its time, so this bears on prediction too
+# Auto sizes itself by its time. The chest CTs get the same spacing and width from 30 s to 10 min.
+AUTO_TIMES = {HIPPOCAMPUS: "5m", CHEST: "1m"}
 NNUNET_STEPS, PAPER_STEPS = (1, 4), (2, 10)  # to warm up, and to time
 
 
@@ -56,8 +57,8 @@ def _with_nnunet_weights(bench: Bench, number: int, count: int, what: str) -> Ro
 
 def _with_auto(bench: Bench, number: int, count: int, what: str, target: str) -> Iterator[Row]:
     runs = accuracy.Runs(bench.data, bench.work)
-    runs.timed(number, "Auto", AUTO_TIME)
-    model = runs.folder(bench.raw(number), "Auto", AUTO_TIME)
+    runs.timed(number, "Auto", AUTO_TIMES[number])
+    model = runs.folder(bench.raw(number), "Auto", AUTO_TIMES[number])
     spacing = dimensions(read_card(model).preprocessing.spacing_mm)
     note = f"Auto at {spacing} mm; nnU-Net unmirrored"
     for way, options in {"unmirrored": ["--no-tta"], "as validation chose": []}.items():
