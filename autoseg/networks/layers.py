@@ -116,14 +116,15 @@ class UpJoinConv(nn.Module):
     def __init__(self, up: UpConv, conv: Conv3d) -> None:
         super().__init__()
         assert up.bias is not None and conv.bias is None
-        width, taps, padding = up.out_channels, conv.kernel_size, conv.padding
+        width = up.out_channels
         half = (up.bias / 2).view(1, -1, 1, 1, 1).expand(2, -1, *up.stride)
         first, second = conv.weight.split(width, 1)
         cells = torch.cat([up.weight, half])
-        kernel = functional.conv3d(cells, first, padding=[n - 1 for n in taps])
-        shape: Any = kernel.shape[2:], up.stride, padding
-        self.coarse = nn.ConvTranspose3d(len(kernel), width, *shape, bias=False, device="meta")
-        self.skip = Conv3d(width, width, taps, padding=padding, bias=False, device="meta")  # type: ignore[arg-type]
+        kernel = functional.conv3d(cells, first, padding=[n - 1 for n in conv.kernel_size])
+        common: dict[str, Any] = {"padding": conv.padding, "bias": False, "device": "meta"}
+        coarse: dict[str, Any] = {"kernel_size": kernel.shape[2:], "stride": up.stride}
+        self.coarse = nn.ConvTranspose3d(len(kernel), width, **coarse, **common)
+        self.skip = Conv3d(width, width, tuple(conv.kernel_size), **common)  # type: ignore[arg-type]
         self.coarse.weight, self.skip.weight = (nn.Parameter(w, False) for w in (kernel, second))
 
     def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
