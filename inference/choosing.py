@@ -1,20 +1,25 @@
 """Choosing mirroring and postprocessing from held-out cases, where they give evidence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
+from statistics import median
 
 import numpy as np
 
 from autoseg.datasets.labels import Labels
 from autoseg.evaluation.metrics import dice_scores
 from autoseg.evaluation.summary import mean_dice
-from autoseg.inference.card import Groups
+from autoseg.experiment_planning.facts import CaseFacts
+from autoseg.inference.card import Choices, Groups, ModelCard
 from autoseg.inference.postprocess import has_several_components, keep_largest
 from autoseg.volumes.boxes import bounding_box
 
 SMALL_GAIN = 0.0005  # of Dice; less is noise
 CLEAR_GAIN = 0.01
 FREE_SECONDS = 5  # a scan; mirroring that adds more must gain more, in proportion
+SMALL_SCAN_VOXELS = 2**20  # eight passes over such a scan cost too little to matter
+SINGLE_SHARE = 0.97  # a few label maps have stray voxels
 
 
 @dataclass(frozen=True)
@@ -89,3 +94,24 @@ def _is_worthwhile(gain: float, is_prior: bool, has_several: bool) -> bool:
     if has_several:  # a second lesion that is erased costs more than Dice shows
         return gain > CLEAR_GAIN
     return gain > (-SMALL_GAIN if is_prior else 0)
+
+
+def with_default_choices(
+    card: ModelCard, training: Sequence[CaseFacts], may_mirror: bool
+) -> ModelCard:
+    """Mirroring and postprocessing as the plan and the training labels alone suggest."""
+    small = median(prod(case.shape) for case in training) <= SMALL_SCAN_VOXELS
+    mirror = may_mirror and small and bool(card.mirror_axes)
+    return replace(card, choices=Choices(mirror, _single(card.labels, training)))
+
+
+def _single(labels: Labels, training: Sequence[CaseFacts]) -> tuple[tuple[int, ...], ...]:
+    """The classes that are one piece wherever they occur. A few cases prove nothing."""
+    if labels.has_regions or labels.ignore is not None:
+        return ()
+    groups = []
+    for value in labels.values[1:]:
+        counts = [n for case in training if (n := case.components.get(value, 0))]
+        if len(counts) >= 10 and counts.count(1) >= SINGLE_SHARE * len(counts):
+            groups.append((value,))
+    return tuple(groups)

@@ -1,14 +1,8 @@
 """What happens after the last step: its cost is known beforehand, since --time includes it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import prod
-from statistics import median
+from dataclasses import dataclass
 
-from autoseg.datasets.labels import Labels
 from autoseg.device import Hardware
-from autoseg.experiment_planning.facts import CaseFacts
-from autoseg.inference.card import Choices, ModelCard
 from autoseg.inference.folder import Model
 from autoseg.inference.validation import estimate_seconds
 from autoseg.progress import log
@@ -19,8 +13,6 @@ OUTSIDE_SHARE = 0.25  # caching and validation that take more of --time run outs
 MIRRORING_SHARE = 0.08  # of --time, the most that trying out mirroring may add
 MIRRORING_SECONDS = 120  # the same, for a run of --steps
 SAVING_SECONDS = 1.0  # the weights and the picture of the curves
-SMALL_SCAN_VOXELS = 2**20  # eight passes over such a scan cost too little to matter
-SINGLE_SHARE = 0.97  # a few label maps have stray voxels
 
 
 @dataclass(frozen=True)
@@ -51,24 +43,3 @@ def training_length(budget: Budget, spent: float, caching: float, validation: fl
         )
         spent -= caching + validation
     return Budget(seconds=max(budget.seconds - spent - validation, 1e-3))
-
-
-def with_default_choices(
-    card: ModelCard, training: Sequence[CaseFacts], may_mirror: bool
-) -> ModelCard:
-    """Mirroring and postprocessing as the plan and the training labels alone suggest."""
-    small = median(prod(case.shape) for case in training) <= SMALL_SCAN_VOXELS
-    mirror = may_mirror and small and bool(card.mirror_axes)
-    return replace(card, choices=Choices(mirror, _single(card.labels, training)))
-
-
-def _single(labels: Labels, training: Sequence[CaseFacts]) -> tuple[tuple[int, ...], ...]:
-    """The classes that are one piece wherever they occur. A few cases prove nothing."""
-    if labels.has_regions or labels.ignore is not None:
-        return ()
-    groups = []
-    for value in labels.values[1:]:
-        counts = [n for case in training if (n := case.components.get(value, 0))]
-        if len(counts) >= 10 and counts.count(1) >= SINGLE_SHARE * len(counts):
-            groups.append((value,))
-    return tuple(groups)

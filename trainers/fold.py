@@ -16,6 +16,7 @@ from autoseg.errors import InputError
 from autoseg.evaluation.curves import plot_curves
 from autoseg.files import locked
 from autoseg.inference.card import ModelCard
+from autoseg.inference.choosing import with_default_choices
 from autoseg.inference.folder import Model, load_model, save_model, save_weights
 from autoseg.inference.layout import CARD, PREVIOUS_STAGE, TEACHER, read_card
 from autoseg.inference.validation import validate
@@ -23,7 +24,7 @@ from autoseg.progress import log
 from autoseg.trainers import cascade, checkpoint, journal
 from autoseg.trainers.assembly import USE_LESS_MEMORY, Assembly, assemble, make_trainer
 from autoseg.trainers.feeding import make_feed
-from autoseg.trainers.finishing import Forecast, forecast, training_length, with_default_choices
+from autoseg.trainers.finishing import Forecast, forecast, training_length
 from autoseg.trainers.identity import RunRecord, identify, start_afresh, stored_run
 from autoseg.trainers.learner import Learner
 from autoseg.trainers.loop import Loop
