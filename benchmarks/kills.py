@@ -23,7 +23,7 @@ import torch
 
 from autoseg.datasets.phantoms import write_phantom_dataset
 from autoseg.files import file_digest
-from autoseg.trainers.checkpoint import FILE
+from autoseg.trainers.engine.checkpoint import FILE
 from autoseg.volumes.io import read_volume
 
 STEPS = 60

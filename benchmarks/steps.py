@@ -15,9 +15,9 @@ from autoseg.device import Hardware, choose_hardware
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.networks import layers, norm
 from autoseg.trainers.assembly import Assembly, assemble
-from autoseg.trainers.batches import Batch
-from autoseg.trainers.feeding import Feed, make_feed
-from autoseg.trainers.learner import Learner
+from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.data.feeding import Feed, make_feed
+from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.request import make_request
 from autoseg.trainers.roles import assign_roles
 from autoseg.trainers.teacher import Teacher

@@ -8,9 +8,9 @@ import torch
 from autoseg import ranks
 from autoseg.experiment_planning.cache import cache_cases
 from autoseg.networks.registry import build_network
-from autoseg.trainers.batches import Batches
-from autoseg.trainers.learner import Learner
-from autoseg.trainers.sampling import Sampler
+from autoseg.trainers.data.batches import Batches
+from autoseg.trainers.data.sampling import Sampler
+from autoseg.trainers.engine.learner import Learner
 from tests.training import SMALL, make_trainer
 
 

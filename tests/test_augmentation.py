@@ -14,8 +14,8 @@ from scipy import ndimage
 from autoseg.experiment_planning.cache import cache_cases
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.trainers.augmentation import Augmentation, draw_matrix, vary_intensity, warp
-from autoseg.trainers.cascade import coarse_channels
-from autoseg.trainers.sampling import Sampler
+from autoseg.trainers.data.cascade import coarse_channels
+from autoseg.trainers.data.sampling import Sampler
 from tests.training import workspace
 
 CPU = torch.device("cpu")

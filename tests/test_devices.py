@@ -10,10 +10,10 @@ from autoseg.device import Hardware, choose_hardware
 from autoseg.experiment_planning.cache import cache_cases
 from autoseg.networks.registry import build_network
 from autoseg.trainers.augmentation import Augmentation
-from autoseg.trainers.batches import Batches
-from autoseg.trainers.learner import Learner
+from autoseg.trainers.data.batches import Batches
+from autoseg.trainers.data.sampling import Sampler
+from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.registry import MODULES, find_trainer
-from autoseg.trainers.sampling import Sampler
 from autoseg.volumes.io import read_volume
 from tests.synthetic import make_dataset
 from tests.training import SMALL, make_trainer, train, workspace

@@ -8,9 +8,9 @@ from torch import nn
 
 from autoseg.datasets.labels import Labels, Structure
 from autoseg.networks.base import Network
-from autoseg.trainers.batches import Batch
+from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.data.mixing import paste
 from autoseg.trainers.losses import Loss, Target, shrink
-from autoseg.trainers.mixing import paste
 from autoseg.trainers.optimisers import Muon, orthogonalise
 from autoseg.trainers.teacher import Teacher, consistency_ramp
 from tests.training import make_trainer, workspace

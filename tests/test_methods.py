@@ -12,8 +12,8 @@ from autoseg.datasets.labels import Labels, Structure
 from autoseg.errors import InputError
 from autoseg.networks.registry import build_network
 from autoseg.networks.vestibule import Stage
-from autoseg.trainers.batches import Batch
-from autoseg.trainers.learner import Learner
+from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.methods.nnunet_intensities import IntensityTransforms
 from autoseg.trainers.methods.uamt import certain
 from autoseg.trainers.methods.vestibule_recipe import class_weights

@@ -12,7 +12,7 @@ from autoseg.inference.model import Model
 from autoseg.inference.predictor import Predictor
 from autoseg.inference.scale_figures import draw_scales
 from autoseg.networks.base import NetworkSpec
-from autoseg.trainers.sampling import Sampler
+from autoseg.trainers.data.sampling import Sampler
 from autoseg.volumes.io import read_channels
 from tests.toy_models import CPU, Function, toy_model
 from tests.training import edit_json, train, workspace

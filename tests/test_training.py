@@ -119,7 +119,7 @@ def test_held_out_scans_and_their_patients_never_reach_training(tmp_path, monkey
                 drawn[sampler.labelled] |= {sampler.cases[index].name for index, _, _ in picks}
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("autoseg.trainers.loop.Loop.run", note)
+    monkeypatch.setattr("autoseg.trainers.engine.loop.Loop.run", note)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, "DM2T", labelled=labelled)
     extras = {name.replace("case", "extra") for name in split.train} | {"extra_06"}

@@ -14,9 +14,9 @@ import torch
 
 from autoseg import InputError
 from autoseg.cli.train import main
-from autoseg.trainers.checkpoint import load_checkpoint, save_checkpoint
+from autoseg.trainers.engine.checkpoint import load_checkpoint, save_checkpoint
+from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.fold import Fold
-from autoseg.trainers.learner import Learner
 from autoseg.trainers.optimisers import Muon
 from tests.synthetic import blob_case, save_nifti
 from tests.toy_models import Trap

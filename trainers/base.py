@@ -14,10 +14,10 @@ from autoseg.experiment_planning.planned import Planned
 from autoseg.experiment_planning.topology import fit_topology
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.trainers.augmentation import Augmentation
-from autoseg.trainers.batches import Batch
 from autoseg.trainers.budget import Budget
+from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.data.sampling import HostTransform
 from autoseg.trainers.losses import Loss
-from autoseg.trainers.sampling import HostTransform
 from autoseg.trainers.settings import S, Settings
 from autoseg.trainers.teacher import Teacher
 

@@ -21,13 +21,14 @@ from autoseg.inference.folder import Model, load_model, save_model, save_weights
 from autoseg.inference.layout import CARD, PREVIOUS_STAGE, TEACHER, read_card
 from autoseg.inference.validation import validate
 from autoseg.progress import log
-from autoseg.trainers import cascade, checkpoint, journal
 from autoseg.trainers.assembly import USE_LESS_MEMORY, Assembly, assemble, make_trainer
-from autoseg.trainers.feeding import make_feed
+from autoseg.trainers.data import cascade
+from autoseg.trainers.data.feeding import make_feed
+from autoseg.trainers.engine import checkpoint, journal
+from autoseg.trainers.engine.learner import Learner
+from autoseg.trainers.engine.loop import Loop
 from autoseg.trainers.finishing import Forecast, forecast, training_length
 from autoseg.trainers.identity import RunRecord, identify, start_afresh, stored_run
-from autoseg.trainers.learner import Learner
-from autoseg.trainers.loop import Loop
 from autoseg.trainers.request import Request
 from autoseg.trainers.roles import assign_roles, cases, facts
 

@@ -11,7 +11,8 @@ from autoseg.errors import InputError
 from autoseg.files import file_digest
 from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS
 from autoseg.records import Record, digest, plain, read_record, write_json
-from autoseg.trainers import cascade, checkpoint
+from autoseg.trainers.data import cascade
+from autoseg.trainers.engine import checkpoint
 from autoseg.trainers.request import Request
 from autoseg.trainers.roles import Known, Roles
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from autoseg.datasets.labels import Labels
-from autoseg.trainers.joint import over_ranks
+from autoseg.trainers.engine.joint import over_ranks
 
 SMOOTH = 1e-5
 SPACE = (2, 3, 4)

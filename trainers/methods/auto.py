@@ -14,11 +14,11 @@ from autoseg.networks.base import Network, NetworkSpec
 from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.base import TWO_D, Student, Trainer
-from autoseg.trainers.batches import Batch
 from autoseg.trainers.budget import Budget
+from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.data.mixing import paste
 from autoseg.trainers.losses import Loss, Target, halving, probabilities
 from autoseg.trainers.methods import auto_sizing as sizing
-from autoseg.trainers.mixing import paste
 from autoseg.trainers.optimisers import Muon
 from autoseg.trainers.settings import NonNegative, Positive, Settings
 from autoseg.trainers.teacher import Teacher

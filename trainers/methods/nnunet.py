@@ -12,8 +12,8 @@ from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation, is_flat
 from autoseg.trainers.base import TWO_D, Trainer
 from autoseg.trainers.budget import Budget
+from autoseg.trainers.data.sampling import HostTransform
 from autoseg.trainers.losses import halving
-from autoseg.trainers.sampling import HostTransform
 from autoseg.trainers.settings import Positive, Settings, Share
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from autoseg.experiment_planning.plan import Size
 from autoseg.networks.base import Network
 from autoseg.trainers.base import THREE_D, Student
-from autoseg.trainers.batches import Batch
-from autoseg.trainers.joint import over_ranks
+from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.engine.joint import over_ranks
 from autoseg.trainers.losses import probabilities
 from autoseg.trainers.methods.baselines import Baseline, BaselineSettings
 from autoseg.trainers.settings import NonNegative, Positive, Share

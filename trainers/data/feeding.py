@@ -13,10 +13,10 @@ from autoseg.processes import usable_cores
 from autoseg.progress import log
 from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.base import Trainer
-from autoseg.trainers.batches import Batch, Batches
-from autoseg.trainers.cascade import predict_coarse
+from autoseg.trainers.data.batches import Batch, Batches
+from autoseg.trainers.data.cascade import predict_coarse
+from autoseg.trainers.data.sampling import Sampler
 from autoseg.trainers.roles import Known, Roles, cases
-from autoseg.trainers.sampling import Sampler
 
 RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for the network
 HELD_OUT_CASES = 8  # cached for the curve of the validation loss

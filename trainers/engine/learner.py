@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from autoseg import ranks
 from autoseg.networks.base import Network
 from autoseg.trainers.base import Trainer
-from autoseg.trainers.batches import Batch
-from autoseg.trainers.joint import share_batch_norms
+from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.engine.joint import share_batch_norms
 from autoseg.trainers.teacher import Scales, Teacher
 
 # Compiling takes a minute or two, which shorter runs would not win back.

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from autoseg import ranks
 from autoseg.errors import InputError
-from autoseg.trainers.cascade import coarse_channels
-from autoseg.trainers.sampling import Cut, HostTransform, Sampler
+from autoseg.trainers.data.cascade import coarse_channels
+from autoseg.trainers.data.sampling import Cut, HostTransform, Sampler
 
 CPU = torch.device("cpu")
 

@@ -16,11 +16,11 @@ from autoseg import ranks
 from autoseg.device import is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.progress import Progress, log
-from autoseg.trainers.batches import Batch, Batches
 from autoseg.trainers.budget import Budget
-from autoseg.trainers.checkpoint import Position, load_checkpoint, save_checkpoint
-from autoseg.trainers.journal import Journal
-from autoseg.trainers.learner import Learner
+from autoseg.trainers.data.batches import Batch, Batches
+from autoseg.trainers.engine.checkpoint import Position, load_checkpoint, save_checkpoint
+from autoseg.trainers.engine.journal import Journal
+from autoseg.trainers.engine.learner import Learner
 
 # At most a tenth of the run or five minutes may be lost; these leave room for the step under way.
 CHECKPOINTS = 12

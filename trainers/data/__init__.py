@@ -1,0 +1,1 @@
+"""From cached cases to augmented batches on the training device."""
