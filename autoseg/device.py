@@ -5,40 +5,61 @@ import math
 import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import psutil
+import numpy as np
 import torch
 
+from autoseg import gpus
 from autoseg.errors import InputError
+from autoseg.processes import free_memory
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-FLOPS = {"cpu": 1.3e11, "mps": 2e12, "cuda": 2e13}  # in 16 bits; of one core for the CPU
+CORE_FLOPS, MPS_FLOPS = 1.3e11, 2e12  # in 16 bits
+# Seconds; in a shorter step the device would only wait for Python. CUDA replays recorded steps.
+SHORTEST_STEP, SHORTEST_CUDA_STEP = 0.04, 0.006
+
+
+class Speed(NamedTuple):
+    """Nominal, and never timed, so that the choices made from it repeat."""
+
+    flops: float  # roughly what convolutions reach in training
+    shortest_step: float = SHORTEST_STEP
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
     dtype: torch.dtype
+    precision_given: bool = False
 
     def autocast(self) -> AbstractContextManager[object]:
         full = self.dtype == torch.float32
         return nullcontext() if full else torch.autocast(self.device.type, self.dtype)
 
+    def for_imported_weights(self) -> "Hardware":
+        """nnU-Net trains in float16, which on CUDA is as fast as bfloat16 and has 3 more bits."""
+        keep = self.precision_given or self.device.type != "cuda"
+        return self if keep else replace(self, dtype=torch.float16)
+
     def free_bytes(self) -> int:
         if self.device.type != "cuda":
-            return psutil.virtual_memory().available
+            return free_memory()
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + unused
 
-    def free_card_gb(self) -> int:
-        """Rounded up, as cards are sold: 8 GB means a little less. 0 if there is no card."""
+    def free_gpu_gb(self) -> int:
+        """Rounded up, as GPUs are sold: 8 GB means a little less. 0 without CUDA."""
         return math.ceil(self.free_bytes() / 2**30) if self.device.type == "cuda" else 0
 
-    def nominal_flops(self) -> float:
-        """Roughly what convolutions reach in training. Not timed, so that choices repeat."""
-        each = FLOPS[self.device.type] * (1 if self.dtype != torch.float32 else 0.5)
-        return each * (min(torch.get_num_threads(), 16) if self.device.type == "cpu" else 1)
+    def speed(self) -> Speed:
+        share = 0.5 if self.dtype == torch.float32 else 1
+        if self.device.type == "cuda":
+            rated = gpus.rated_flops(torch.cuda.get_device_properties(self.device))
+            return Speed(share * rated, SHORTEST_CUDA_STEP)
+        cores = min(torch.get_num_threads(), 16)
+        return Speed(share * (MPS_FLOPS if self.device.type == "mps" else CORE_FLOPS * cores))
 
     def synchronize(self) -> None:
         if self.device.type in ("cuda", "mps"):
@@ -46,6 +67,14 @@ class Hardware:
 
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
+
+
+def send(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A small array on `device`, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -58,13 +87,14 @@ def choose_hardware(device: str | None = None, precision: str | None = None) -> 
     """`precision` defaults to AUTOSEG_PRECISION, else the fastest that the device has natively."""
     chosen = _best_device() if device is None else _named_device(device)
     if chosen.type == "cuda":
+        gpus.check_kernels(chosen)
         torch.cuda.set_device(chosen)
     elif platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
-    precision = precision or os.environ.get("AUTOSEG_PRECISION") or _fast_precision(chosen)
-    if precision not in PRECISIONS:
-        raise InputError(f"Unknown precision {precision!r}. Choose from {', '.join(PRECISIONS)}.")
-    return Hardware(chosen, PRECISIONS[precision])
+    given = precision or os.environ.get("AUTOSEG_PRECISION")
+    if given and given not in PRECISIONS:
+        raise InputError(f"Unknown precision {given!r}. Choose from {', '.join(PRECISIONS)}.")
+    return Hardware(chosen, PRECISIONS[given or _fast_precision(chosen)], bool(given))
 
 
 def _keep_freed_memory() -> None:
@@ -76,38 +106,23 @@ def _keep_freed_memory() -> None:
 
 
 def _best_device() -> torch.device:
-    if torch.cuda.is_available():
+    if gpus.cuda_is_usable():
         return _named_device("cuda")
-    return torch.device("mps" if _mps_works() else "cpu")
+    return torch.device("mps" if gpus.mps_is_usable() else "cpu")
 
 
 def _named_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "cpu":
+        return torch.device(name)
+    count = torch.cuda.device_count() if gpus.cuda_is_usable() else 0
+    present = ["cpu", *(f"cuda:{index}" for index in range(count)), *["mps"] * gpus.mps_is_usable()]
     wanted = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name
-    present = ["cpu", *gpus, *(["mps"] if _mps_works() else [])]
     if wanted not in present:
         raise InputError(
-            f"The device {name!r} is not there: torch {torch.__version__} finds "
-            f"{', '.join(present)}. Choose one of those with --device, or check the driver and "
-            "that torch was built for the card."
+            f"The device {name!r} is not there, or does not work: torch {torch.__version__} can "
+            f"use {', '.join(present)}. Choose one of those with --device, or see docs/gpus.md."
         )
     return torch.device(wanted)
-
-
-def _mps_works() -> bool:
-    """Apple's backend gained its 3D operators one by one, so try those that training needs."""
-    if not torch.backends.mps.is_available():
-        return False
-    try:
-        x = torch.ones(1, 1, 2, 2, 2, device="mps", requires_grad=True)
-        y = torch.conv_transpose3d(torch.conv3d(x, x), x)
-        (torch.max_pool3d(y, 2) + torch.nn.functional.avg_pool3d(y, 2)).sum().backward()
-        grid = torch.zeros(1, 1, 1, 1, 3, device="mps")
-        for mode in ("bilinear", "nearest"):
-            torch.nn.functional.grid_sample(x.detach(), grid, mode, align_corners=False)
-    except (NotImplementedError, RuntimeError):
-        return False
-    return True
 
 
 def _fast_precision(device: torch.device) -> str:

@@ -3,7 +3,21 @@
 import multiprocessing
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from multiprocessing.connection import wait
+from pathlib import Path
+
+import psutil
+
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For cgroups 2 and 1: the files of the limit and the use, and the key of the page cache.
+GROUP_FILES = {
+    "": ("memory.max", "memory.current", "active_file", "inactive_file"),
+    "memory": (
+        "memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"
+    ),
+}  # fmt: skip
 
 
 def usable_cores() -> int:
@@ -11,6 +25,37 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def own_cores() -> int:
+    """This process's share of them, beside the other ranks or folds on the machine."""
+    return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def free_memory() -> int:
+    """Bytes, within the limits of a container, a Slurm job and `ulimit -v`."""
+    room = [psutil.virtual_memory().available]
+    if psutil.LINUX:
+        process = psutil.Process()
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            room.append(limit - process.memory_info().vms)
+        room += _room_in_groups()
+    return max(0, min(room))
+
+
+def _room_in_groups() -> Iterator[int]:
+    """Any group above this process's may hold the limit. Cached files give way when asked."""
+    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
+        _, kind, name = line.split(":", 2)
+        if kind not in GROUP_FILES:
+            continue
+        limit_file, use_file, *cache_keys = GROUP_FILES[kind]
+        own = Path(name.lstrip("/"))
+        for group in (GROUPS / kind / part for part in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # not mounted here, or its limit is "max"
+                room = int((group / limit_file).read_text()) - int((group / use_file).read_text())
+                counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                yield room + sum(int(counts.get(key, 0)) for key in cache_keys)
 
 
 def end_with_parent() -> None:

@@ -1,15 +1,20 @@
 """The processes that torchrun started. Without torchrun there is one, and nothing to share."""
 
 import atexit
+import faulthandler
 import os
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from autoseg.errors import InputError
 
 T = TypeVar("T")
+LEAVING_SECONDS = 20  # after a failure
+_failed = threading.Event()
 
 
 def rank() -> int:
@@ -37,10 +42,26 @@ def join() -> None:
         atexit.register(_leave)
 
 
+@contextmanager
+def together() -> Iterator[None]:
+    """Around work in which the ranks wait for each other, so that one's failure ends the job."""
+    _failed.clear()
+    try:
+        yield
+    except BaseException:
+        _failed.set()
+        raise
+
+
 def _leave() -> None:
     """A gloo thread that frees its last tensor while Python shuts down aborts the process."""
     import torch.distributed as dist
 
+    if _failed.is_set():
+        # NCCL may wait for ranks that are themselves waiting for this one. This timer needs no
+        # interpreter lock; torchrun ends the others once it has ended this process.
+        silent = os.open(os.devnull, os.O_WRONLY)
+        faulthandler.dump_traceback_later(LEAVING_SECONDS, exit=True, file=silent)
     time.sleep(0.5)  # hands those threads the interpreter lock, which they need for that
     if dist.is_initialized():
         dist.destroy_process_group()

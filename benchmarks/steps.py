@@ -18,6 +18,8 @@ from autoseg.trainers.assembly import Assembly, assemble
 from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.data.feeding import Feed, make_feed
 from autoseg.trainers.engine.learner import Learner
+from autoseg.trainers.identity import new_record
+from autoseg.trainers.registry import find_trainer
 from autoseg.trainers.request import make_request
 from autoseg.trainers.roles import assign_roles
 from autoseg.trainers.teacher import Teacher
@@ -35,10 +37,12 @@ class Contest:
     @classmethod
     def of(cls, raw: Path, root: Path, trainer: str, device: str, **settings: Any) -> "Contest":
         """`trainer` as it is by default on fold 0 of a planned data set."""
-        request = make_request(load_planned(raw, root), "3d", trainer, settings)
+        configuration = find_trainer(trainer)[1].configurations[0]
+        request = make_request(load_planned(raw, root), configuration, trainer, settings)
         hardware, roles = choose_hardware(device), assign_roles(request.planned, "0", None)
-        parts = assemble(request, "0", roles, hardware, hardware.nominal_flops())
-        return cls(parts, make_feed(parts.trainer, parts.card, roles, root, seed=0), hardware)
+        parts = assemble(request, "0", roles, hardware, new_record({}, hardware), resumed=False)
+        feed = make_feed(parts.trainer, parts.card, roles, root, 0, parts.step_bytes)
+        return cls(parts, feed, hardware)
 
     def ours(self) -> Step:
         """Sampling and augmentation included."""

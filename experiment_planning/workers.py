@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 from threadpoolctl import threadpool_limits
 
 from autoseg import ranks
@@ -21,7 +20,7 @@ from autoseg.datasets.cases import Case
 from autoseg.errors import InputError
 from autoseg.experiment_planning.scans import Reader, Scan
 from autoseg.files import locked
-from autoseg.processes import end_with_parent, usable_cores
+from autoseg.processes import end_with_parent, free_memory, usable_cores
 from autoseg.progress import track
 
 R = TypeVar("R")
@@ -31,7 +30,7 @@ LARGEST_BATCH = 8  # cases a message; small cases take less time than a round tr
 
 
 def worker_count() -> int:
-    room = min(usable_cores(), psutil.virtual_memory().available // WORKER_BYTES)
+    room = min(usable_cores(), free_memory() // WORKER_BYTES)
     return max(1, min(MOST_WORKERS, room // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 

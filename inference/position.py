@@ -7,12 +7,16 @@ from torch import Tensor
 EDGE = 2.0  # its value at the scan's right edge, and minus that at the left
 
 
-def with_position(image: Tensor, axis: int | None, start: int = 0, size: int = 0) -> Tensor:
-    """`image` (C, D, H, W) is a whole scan, or begins at voxel `start` of its `size` on `axis`."""
+def position_values(box: Tensor, axis: int, start: Tensor | int, size: Tensor | int) -> Tensor:
+    """To broadcast over a `box` that begins at voxel `start` of its scan's `size` on `axis`."""
+    voxels = torch.arange(box.shape[axis - 3], device=box.device)
+    voxels = voxels.view([-1 if a == axis else 1 for a in range(3)]) + start
+    return (EDGE * ((2 * voxels + 1) / size - 1)).to(box.dtype)
+
+
+def with_position(image: Tensor, axis: int | None) -> Tensor:
+    """`image` (C, D, H, W) is a whole scan."""
     if axis is None:
         return image
-    size = size or image.shape[1 + axis]
-    voxels = torch.arange(start, start + image.shape[1 + axis], device=image.device)
-    ramp = (EDGE * ((2 * voxels + 1) / size - 1)).to(image.dtype)
-    channel = ramp.view(1, *(-1 if a == axis else 1 for a in range(3))).expand_as(image[:1])
-    return torch.cat([image, channel])
+    channel = position_values(image, axis, 0, image.shape[1 + axis])
+    return torch.cat([image, channel.expand_as(image[:1])])

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -24,6 +23,7 @@ from autoseg.inference.runner import Runner
 from autoseg.inference.sliding import slide
 from autoseg.inference.tiling import plan_tiles
 from autoseg.networks.registry import MODULES
+from autoseg.processes import free_memory
 from autoseg.progress import log
 from autoseg.volumes.io import as_volume, image_like
 from autoseg.volumes.volume import Volume
@@ -182,7 +182,7 @@ def _finite(logits: Tensor, volume: Volume) -> Tensor:
 
 def _zeros(shape: tuple[int, ...]) -> np.ndarray:
     size = 4 * math.prod(shape)
-    if size <= psutil.virtual_memory().available // 2:
+    if size <= free_memory() // 2:
         return np.zeros(shape, np.float32)
     # A mapped file that outgrows its disk would kill the process without a word.
     if size > shutil.disk_usage(tempfile.gettempdir()).free:

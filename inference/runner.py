@@ -21,6 +21,8 @@ class Runner:
     """Averages logits over the folds and, if asked, over every mirror image of the tile."""
 
     def __init__(self, model: Model, hardware: Hardware) -> None:
+        if model.card.preprocessing.imported:
+            hardware = hardware.for_imported_weights()
         self.card, self.hardware = model.card, hardware
         self.networks = [_prepare(network, hardware) for network in model.networks]
 

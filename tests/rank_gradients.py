@@ -10,6 +10,7 @@ from autoseg.experiment_planning.cache import cache_cases
 from autoseg.networks.registry import build_network
 from autoseg.trainers.data.batches import Batches
 from autoseg.trainers.data.sampling import Sampler
+from autoseg.trainers.data.store import Store
 from autoseg.trainers.engine.learner import Learner
 from tests.training import SMALL, make_trainer
 
@@ -20,7 +21,7 @@ def one_step(root):
     cases = list(planned.dataset.train.values())
     cached = cache_cases(planned, planned.plan.preprocessing(configuration), cases)
     samplers = tuple(
-        Sampler(cached, configuration.patch, configuration.spacing_mm, labelled, foreground=0.5)
+        Sampler(Store(cached, labelled), configuration.patch, configuration.spacing_mm, 0.5)
         for labelled in (True, False)
     )
     torch.manual_seed(0)

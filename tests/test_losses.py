@@ -66,6 +66,20 @@ def test_ignored_voxels_get_no_gradient(regions):
     assert torch.equal(logits.grad.abs().sum(1) == 0, indices == 3)
 
 
+@pytest.mark.parametrize("regions", [None, (1, 4)])
+def test_a_loss_in_slabs_is_the_same_loss(regions, monkeypatch):
+    labels = Labels(CLASSES, regions, ignore=5)
+    loss, (logits, indices) = Loss.of(labels, CPU), draw(2, labels.outputs, indices=4)
+
+    def with_gradients():
+        values = loss(logits.requires_grad_(), indices), loss.against(logits, loss.target(indices))
+        return [(value, *torch.autograd.grad(value, logits)) for value in values]
+
+    whole = with_gradients()
+    monkeypatch.setattr("autoseg.trainers.losses.SLABS_FROM_LOGITS", 0)
+    torch.testing.assert_close(with_gradients(), whole)
+
+
 def test_coarse_targets_take_the_voxel_nearest_each_centre():
     indices = torch.arange(2 * 4 * 8).view(1, 2, 4, 8)
     assert torch.equal(shrink(indices, (2, 2, 2)), indices[:, :, 1::2, 2::4])
@@ -130,8 +144,9 @@ def test_orthogonalising_applies_the_polynomial_to_the_singular_values(shape):
     left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
     for _ in range(4):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    ours = orthogonalise(torch.tensor(matrix, dtype=torch.float32))
-    np.testing.assert_allclose(ours, left * values @ right, atol=2e-3)
+    tensor = torch.tensor(matrix, dtype=torch.float32)
+    ours, _, turned = orthogonalise([tensor, torch.ones(9, 9), 50 * tensor.T])
+    np.testing.assert_allclose([ours, turned.T], [left * values @ right] * 2, atol=2e-3)
 
 
 def test_muon_moves_as_torchs_muon_and_adam_do():
@@ -150,6 +165,20 @@ def test_muon_moves_as_torchs_muon_and_adam_do():
             optimiser.step()
     assert (weight.flatten(1) - flat).norm() < 0.05 * (flat - start).norm()  # torch's is bfloat16
     torch.testing.assert_close(bias, twin)
+
+
+def test_muon_skips_a_step_whose_gradients_overflow():
+    weight, bias = (torch.nn.Parameter(torch.randn(shape)) for shape in ((16, 8, 3, 3, 3), 16))
+    optimiser, scaler = Muon([weight, bias], 0.01, 0.1), torch.amp.GradScaler("cpu")
+    for factor, moves in ((torch.inf, False), (1, True), (torch.inf, False)):
+        before = [weight.clone(), bias.clone()]
+        optimiser.zero_grad()
+        scaler.scale(factor * (weight.square().sum() + bias.sum())).backward()
+        scaler.unscale_(optimiser)
+        scaler.step(optimiser)
+        scaler.update()
+        assert [not weight.equal(before[0]), not bias.equal(before[1])] == [moves] * 2
+    assert weight.isfinite().all() and optimiser.state[weight]["velocity"].isfinite().all()
 
 
 def test_a_coarse_target_keeps_a_single_voxel_and_what_is_known_of_a_cell():

@@ -13,8 +13,8 @@ from autoseg.errors import InputError
 from autoseg.networks.registry import build_network
 from autoseg.networks.vestibule import Stage
 from autoseg.trainers.data.batches import Batch
+from autoseg.trainers.data.intensities import vary
 from autoseg.trainers.engine.learner import Learner
-from autoseg.trainers.methods.nnunet_intensities import IntensityTransforms
 from autoseg.trainers.methods.uamt import certain
 from autoseg.trainers.methods.vestibule_recipe import class_weights
 from tests.synthetic import make_dataset
@@ -147,13 +147,12 @@ def test_nnunet_keeps_its_own_recipe(root):
 
 
 @pytest.mark.parametrize("depth", [1, 6])
-def test_nnunets_intensity_changes_leave_the_outside_of_a_masked_channel(depth):
-    np.random.seed(0)
-    image = np.random.normal(size=(2, depth, 12, 10)).astype(np.float32)
+def test_nnunets_intensity_changes_leave_the_outside_of_a_masked_channel(root, depth):
+    rng, changes = np.random.default_rng(0), make_trainer(root, "nnUNet").augmentation().changes
+    image = torch.tensor(rng.normal(size=(200, 2, depth, 12, 10)), dtype=torch.float32)
     image[..., :4] = 0
-    transform = IntensityTransforms(thick_slices=depth > 1, masked=[1])
-    changed = np.stack([transform(image.copy()) for _ in range(40)])
-    assert np.isfinite(changed).all() and changed[:, 0, ..., :4].any()
+    changed = vary(image.clone(), changes, rng, masked=[1])
+    assert changed.isfinite().all() and changed[:, 0, ..., :4].any()
     assert not changed[:, 1, ..., :4].any()
-    # About a third of all patches pass every transform by.
-    assert 5 < sum(np.array_equal(each, image) for each in changed) < 25
+    # By its chances, 0.9 x 0.85 x 0.85² x 0.8125 x 0.9 x 0.7 = 28% pass every change by.
+    assert 40 < torch.isclose(changed, image, atol=1e-4).flatten(1).all(1).sum() < 75

@@ -12,7 +12,9 @@ from autoseg.inference.model import Model
 from autoseg.inference.predictor import Predictor
 from autoseg.inference.scale_figures import draw_scales
 from autoseg.networks.base import NetworkSpec
+from autoseg.trainers.data.batches import Batches
 from autoseg.trainers.data.sampling import Sampler
+from autoseg.trainers.data.store import Store
 from autoseg.volumes.io import read_channels
 from tests.toy_models import CPU, Function, toy_model
 from tests.training import edit_json, train, workspace
@@ -41,12 +43,11 @@ def test_training_and_prediction_give_a_voxel_the_same_value(tmp_path, axis):
     by_hand = 4 * (np.arange(shape[axis]) + 0.5) / shape[axis] - 2
     np.testing.assert_allclose(whole[1].movedim(axis, 0)[:, 0, 0], by_hand, atol=1e-6)
 
-    sampler = Sampler(cached, PATCH, preprocessing.spacing_mm, position_axis=axis)
+    sampler = Sampler(Store(cached), PATCH, preprocessing.spacing_mm, position_axis=axis)
     places = (
         whole.unfold(1, PATCH[0], 1).unfold(2, PATCH[1], 1).unfold(3, PATCH[2], 1).flatten(1, 3)
     )
-    for seed in range(5):
-        patch, _ = sampler.finish(sampler.cut(0, np.random.default_rng(seed), 0), CPU.device)
+    for patch in next(Batches((sampler,), 5, seed=0).stream(0, CPU.device, 0)).image:
         place = (places[0] - patch[0]).abs().sum((1, 2, 3)).argmin()  # found by the noise
         torch.testing.assert_close(patch, places[:, place], atol=1e-2, rtol=0)
 

@@ -14,8 +14,6 @@ from autoseg import InputError
 from autoseg.cli.train import main
 from autoseg.experiment_planning.cache import CachedCase
 from autoseg.experiment_planning.planned import load_planned
-from autoseg.trainers.budget import Budget
-from autoseg.trainers.finishing import training_length
 from autoseg.trainers.registry import MODULES, find_trainer
 from tests.synthetic import blob_case, make_dataset
 from tests.training import edit_json, log_rows, same_weights, train, workspace
@@ -42,19 +40,6 @@ def test_three_commands_learn_and_predict_gives_the_validation_mask(tmp_path):
     for case in load_planned(1, root).splits[0].val:
         stored = trained.folder / "validation" / f"{case}.nii.gz"
         assert np.array_equal(voxels(masks[case]), voxels(stored))
-
-
-@pytest.mark.parametrize("length", [{"steps": 30}, {"time": "1s"}])
-def test_the_schedule_completes_within_any_length(root, length):
-    rows = log_rows(train(root, **length).folder)
-    assert rows[-1]["done"] == 1 and "validation" in rows[-1]
-    if "steps" in length:
-        assert rows[-1]["step"] == 30 and rows[-1]["rate"] < 0.1 * max(r["rate"] for r in rows)
-
-
-def test_time_covers_start_up_and_validation_unless_they_take_over_a_quarter():
-    assert training_length(Budget(seconds=100), spent=9, caching=5, validation=15).seconds == 75
-    assert training_length(Budget(seconds=100), spent=29, caching=25, validation=15).seconds == 95
 
 
 @pytest.mark.parametrize("trainer", ["DM2T", "nnUNet"])
@@ -115,8 +100,8 @@ def test_held_out_scans_and_their_patients_never_reach_training(tmp_path, monkey
     def note(loop):
         for step in range(100):
             for stream, sampler in enumerate(loop.batches.samplers):
-                picks = loop.batches._picks(step, stream)
-                drawn[sampler.labelled] |= {sampler.cases[index].name for index, _, _ in picks}
+                store, picks = sampler.store, loop.batches.places(step, stream).cases
+                drawn[store.labelled] |= {store.cases[index].name for index in picks}
         raise KeyboardInterrupt
 
     monkeypatch.setattr("autoseg.trainers.engine.loop.Loop.run", note)

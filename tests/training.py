@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import autoseg
-from autoseg.device import choose_hardware
+from autoseg.device import Speed, choose_hardware
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.trainers.base import Task
 from autoseg.trainers.budget import Budget
@@ -38,7 +38,7 @@ def train(root, trainer="Auto", fold=0, configuration="3d", settings=None, **opt
 def make_trainer(root, name, hardware=None, budget=None, configuration="3d", unlabelled=0, **given):
     planned, hardware = load_planned(1, root), hardware or choose_hardware("cpu", "float32")
     budget, cases = budget or Budget(steps=10), planned.splits[0].train
-    task = Task(planned, configuration, cases, unlabelled, budget, hardware, 2.6e11)
+    task = Task(planned, configuration, cases, unlabelled, budget, hardware, Speed(2.6e11))
     kind = find_trainer(name)[1]
     return kind(task, kind.settings_type(**given))
 

@@ -1,26 +1,28 @@
 """A fold's trainer, model card and untrained network. Nothing is written here."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from autoseg import __version__, ranks
-from autoseg.device import Hardware
+from autoseg.device import Hardware, Speed
 from autoseg.errors import InputError
+from autoseg.experiment_planning.plan import Configuration, dimensions
 from autoseg.inference.card import MAX_TILE_VOXELS, ModelCard, Provenance
 from autoseg.inference.layout import read_card
-from autoseg.networks.base import Network
+from autoseg.networks.base import Network, NetworkSpec
 from autoseg.networks.registry import build_network
 from autoseg.records import digest
 from autoseg.trainers.base import Task, Trainer
+from autoseg.trainers.engine.memory import USABLE_SHARE, StepMemory, shrink_to_fit
 from autoseg.trainers.finetune import Parent, load_parent
+from autoseg.trainers.identity import RunRecord
 from autoseg.trainers.request import Request
 from autoseg.trainers.roles import Roles, cases, facts
 
-LEAST_BYTES_A_WEIGHT = 12  # itself, its gradient and its momentum
-LEAST_BYTES_A_VOXEL = 100  # of a batch: what even the narrowest network keeps for its backward pass
 USE_LESS_MEMORY = (
     "Free some, or lower --set batch=N, patch=D,H,W or width=N, or plan again with "
     "autoseg_plan_and_preprocess --memory."
@@ -32,21 +34,27 @@ class Assembly:
     trainer: Trainer[Any]
     card: ModelCard
     network: Network
+    step_bytes: int  # at most
 
 
-def make_trainer(request: Request, roles: Roles, hardware: Hardware, flops: float) -> Trainer[Any]:
+def make_trainer(request: Request, roles: Roles, hardware: Hardware, speed: Speed) -> Trainer[Any]:
     labelled = tuple(case.name for case in cases(roles.labelled))
     task = Task(
         request.planned, request.configuration, labelled, len(roles.unlabelled), request.budget,
-        hardware, flops,
+        hardware, speed,
     )  # fmt: skip
     return request.trainer_type(task, request.settings)
 
 
 def assemble(
-    request: Request, fold: str, roles: Roles, hardware: Hardware, flops: float
+    request: Request, fold: str, roles: Roles, hardware: Hardware, record: RunRecord, resumed: bool
 ) -> Assembly:
-    trainer = make_trainer(request, roles, hardware, flops)
+    """A new run shrinks to the memory. One that is `resumed` keeps the sizes that it began with."""
+    if record.memory_gb:
+        request = replace(
+            request, planned=request.planned.within(request.configuration, record.memory_gb)
+        )
+    trainer = make_trainer(request, roles, hardware, record.speed)
     if math.prod(patch := trainer.configuration.patch) > MAX_TILE_VOXELS:
         raise InputError(
             f"A patch of {patch} is over the limit of {MAX_TILE_VOXELS} voxels. Choose a smaller "
@@ -74,28 +82,41 @@ def assemble(
             parent.adapt(card, trainer), provenance=replace(card.provenance, reasons=reasons)
         )
         trainer.configuration = parent.configuration(trainer)
-    _check_memory(card, trainer.configuration.batch, hardware)
+    wanted = trainer.configuration
+    begun = replace(wanted, patch=record.patch or wanted.patch, batch=record.batch or wanted.batch)
+
+    def fixed(key: str) -> bool:
+        return resumed or trainer.is_fixed(key) or (key == "patch" and parent is not None)
+
+    trainer.configuration, step_bytes = _fit_memory(trainer, card.network, begun, fixed)
+    if trainer.configuration != wanted:
+        card = replace(card, patch=trainer.configuration.patch)
+        too_large = f"{wanted.batch} patches of {dimensions(wanted.patch)}"
+        card.provenance.reasons["memory"] = f"A step on {too_large} would not fit."
     torch.manual_seed(request.seed)
     network = build_network(card.network)
     if parent:
         parent.initialise(network, card)
-    return Assembly(trainer, card, network)
+    return Assembly(trainer, card, network, step_bytes)
 
 
-def _check_memory(card: ModelCard, batch: int, hardware: Hardware) -> None:
-    """Refuse what cannot fit by far, since Linux would kill the process without a word."""
-    with torch.device("meta"):
-        weights = sum(p.numel() for p in build_network(card.network).parameters())
-    voxels = math.prod(card.patch) * math.ceil(batch / ranks.world_size())
-    least, free = (
-        LEAST_BYTES_A_WEIGHT * weights + LEAST_BYTES_A_VOXEL * voxels,
-        hardware.free_bytes(),
-    )
-    if least > free:
+def _fit_memory(
+    trainer: Trainer[Any], spec: NetworkSpec, wanted: Configuration, fixed: Callable[[str], bool]
+) -> tuple[Configuration, int]:
+    """Sizes within the free memory, and on a GPU within the planned too; and their step's bytes."""
+    hardware, memory = trainer.task.hardware, StepMemory(trainer, spec)
+    free = min(ranks.gather(hardware.free_bytes()))
+    planned = math.inf if hardware.device.type == "cpu" else trainer.plan.memory_gb * 2**30
+    limit = USABLE_SHARE * min(free, planned)
+    if (bound := memory.at_most(wanted)) < limit:
+        return wanted, bound
+    sizes, needed = shrink_to_fit(wanted, memory.measure, limit, fixed)
+    if needed > free:  # on the host, Linux would kill the process without a word
         raise InputError(
-            f"{weights:,} weights and {batch} patches of {card.patch} need over {least / 1e9:.1f} "
-            f"GB, and {hardware.device} has {free / 1e9:.1f} GB free. {USE_LESS_MEMORY}"
+            f"A step on {sizes.batch} patches of {sizes.patch} needs {needed / 2**30:.1f} GB, and "
+            f"{hardware.device} has {free / 2**30:.1f} GB free. {USE_LESS_MEMORY}"
         )
+    return sizes, needed
 
 
 def _parent(request: Request, fold: str, roles: Roles) -> Parent | None:

@@ -1,6 +1,6 @@
 """What a method is: the base class whose hooks the one training loop calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic
@@ -8,15 +8,14 @@ from typing import Any, ClassVar, Generic
 import torch
 from torch import Tensor
 
-from autoseg.device import Hardware
+from autoseg.device import Hardware, Speed
 from autoseg.experiment_planning.plan import Configuration
 from autoseg.experiment_planning.planned import Planned
 from autoseg.experiment_planning.topology import fit_topology
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.budget import Budget
-from autoseg.trainers.data.batches import Batch
-from autoseg.trainers.data.sampling import HostTransform
+from autoseg.trainers.data.batches import Batch, HostTransform
 from autoseg.trainers.losses import Loss
 from autoseg.trainers.settings import S, Settings
 from autoseg.trainers.teacher import Teacher
@@ -36,7 +35,7 @@ class Task:
     unlabelled: int  # how many further scans there are without labels
     budget: Budget
     hardware: Hardware
-    flops: float  # the nominal speed of all devices together; kept when a run resumes elsewhere
+    speed: Speed  # of all devices together; kept when a run resumes elsewhere
 
 
 class Trainer(Generic[S]):
@@ -51,6 +50,7 @@ class Trainer(Generic[S]):
     default_budget: ClassVar[Budget] = Budget(steps=5000)
     gradient_clip: ClassVar[float | None] = None  # largest gradient norm
     staged: ClassVar[bool] = False  # `begin_step` freezes parts, and needs the method's own network
+    teacher_from: ClassVar[float] = 0.0  # share of the run before which `step` gets no teacher
 
     def __init__(self, task: Task, settings: S) -> None:
         self.task, self.settings = task, settings
@@ -108,8 +108,9 @@ class Trainer(Generic[S]):
         """Fields of the model card that change how prediction lays its tiles."""
         return {}
 
-    def begin_step(self, network: Network, done: float) -> None:
-        """For methods that train in stages."""
+    def begin_step(self, network: Network, done: float) -> Hashable:
+        """For methods that train in stages. Returns the stage, so that a GPU records each one."""
+        return None
 
     def step(
         self, student: Student, teacher: Teacher | None, batch: Batch, done: float
@@ -151,6 +152,11 @@ class Trainer(Generic[S]):
         if wish is None or self.plan.is_fixed(self.task.configuration, key):
             return getattr(self.plan.configurations[self.task.configuration], key)
         return wish
+
+    def is_fixed(self, key: str) -> bool:
+        """Whether --set, a preset or an edit gives this value of the configuration."""
+        given = getattr(self.settings, key, None) is not None
+        return given or self.plan.is_fixed(self.task.configuration, key)
 
     def reshaped(
         self,

@@ -9,7 +9,9 @@ from autoseg.progress import log
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.roles import Roles, facts
 
-OUTSIDE_SHARE = 0.25  # caching and validation that take more of --time run outside it
+# The most of --time that start-up takes, and that it takes with validation. More runs outside it.
+START_SHARE, OUTSIDE_SHARE = 0.1, 0.25
+LATE_SHARE = 0.05  # of --time; a run that will end later than this says so
 MIRRORING_SHARE = 0.08  # of --time, the most that trying out mirroring may add
 MIRRORING_SECONDS = 120  # the same, for a run of --steps
 SAVING_SECONDS = 1.0  # the weights and the picture of the curves
@@ -31,15 +33,16 @@ def forecast(model: Model, roles: Roles, budget: Budget, hardware: Hardware) -> 
     return Forecast(try_mirroring, mirrored if try_mirroring else plain)
 
 
-def training_length(budget: Budget, spent: float, caching: float, validation: float) -> Budget:
-    """What is left of `budget` for the steps. `spent` includes `caching`; all are seconds."""
+def training_length(budget: Budget, start_up: float, validation: float) -> Budget:
+    """What is left of `budget` for the steps, given the seconds before and after them."""
     if budget.seconds is None:
         return budget
-    spent += SAVING_SECONDS
-    if caching + validation > OUTSIDE_SHARE * budget.seconds:
+    validation += SAVING_SECONDS
+    counted = min(start_up, START_SHARE * budget.seconds) + validation
+    counted = min(counted, OUTSIDE_SHARE * budget.seconds)
+    if (late := start_up + validation - counted) > LATE_SHARE * budget.seconds:
         log.info(
-            f"Caching took {caching:.0f} s and validation will take about {validation:.0f} s. "
-            f"That is over a quarter of --time {budget}, so they run outside it."
+            f"Starting took {start_up:.0f} s and validation will take about {validation:.0f} s. "
+            f"So that training keeps its time, this ends about {late:.0f} s after --time {budget}."
         )
-        spent -= caching + validation
-    return Budget(seconds=max(budget.seconds - spent - validation, 1e-3))
+    return Budget(seconds=budget.seconds - counted)

@@ -6,12 +6,11 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from autoseg import ranks
-from autoseg.device import choose_hardware, is_out_of_memory
+from autoseg.device import Speed, choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.evaluation.curves import plot_curves
 from autoseg.files import locked
@@ -28,7 +27,7 @@ from autoseg.trainers.engine import checkpoint, journal
 from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.engine.loop import Loop
 from autoseg.trainers.finishing import Forecast, forecast, training_length
-from autoseg.trainers.identity import RunRecord, identify, start_afresh, stored_run
+from autoseg.trainers.identity import identify, new_record, start_afresh, stored_run
 from autoseg.trainers.request import Request
 from autoseg.trainers.roles import assign_roles, cases, facts
 
@@ -44,7 +43,7 @@ class Fold:
 
     def run(self) -> None:
         try:
-            with ExitStack() as stack:
+            with ranks.together(), ExitStack() as stack:
                 ranks.on_first(lambda: stack.enter_context(locked(self.folder)))
                 if self.request.validate_again:
                     self._validate_again()
@@ -64,14 +63,15 @@ class Fold:
             partial(stored_run, self.folder, identity, self._has_teacher, overwrite)
         )
         if not (stored and (self.folder / CARD).exists()):
-            record = stored or self._new_record(identity)
-            request = self.request
-            if record.memory_gb:
-                planned = request.planned.within(request.configuration, record.memory_gb)
-                request = replace(request, planned=planned)
-            parts = assemble(request, self.fold, self.roles, self.hardware, record.flops)
+            record = stored or new_record(identity, self.hardware)
+            parts = assemble(
+                self.request, self.fold, self.roles, self.hardware, record, bool(stored)
+            )
             if not stored:
-                record = replace(record, has_teacher=parts.trainer.has_teacher)
+                sizes, has_teacher = parts.trainer.configuration, parts.trainer.has_teacher
+                record = replace(
+                    record, patch=sizes.patch, batch=sizes.batch, has_teacher=has_teacher
+                )
                 ranks.on_first(partial(start_afresh, self.folder, record, overwrite))
             self._validate(self._train(parts).try_mirroring)
         elif "dice" not in read_card(self.folder).scores:
@@ -80,14 +80,8 @@ class Fold:
             ranks.on_first(self._tidy)
             log.info(f"{self.folder} is finished, and is left as it is.")
 
-    def _new_record(self, identity: dict[str, Any]) -> RunRecord:
-        """With the hardware that sizes the run, which keeps its shape if it resumes elsewhere."""
-        flops = sum(ranks.gather(self.hardware.nominal_flops()))
-        memory_gb = min(ranks.gather(self.hardware.free_card_gb())) or None
-        return RunRecord(identity=identity, flops=flops, memory_gb=memory_gb)
-
-    def _has_teacher(self, flops: float) -> bool:
-        return make_trainer(self.request, self.roles, self.hardware, flops).has_teacher
+    def _has_teacher(self, speed: Speed) -> bool:
+        return make_trainer(self.request, self.roles, self.hardware, speed).has_teacher
 
     def _validate_again(self) -> None:
         self.roles.check_unseen(load_model(self.folder).card.provenance.trained_on, self.folder)
@@ -100,15 +94,11 @@ class Fold:
             ranks.on_first(partial(cascade.embed_first_stage, first_stage, self.folder))
             previous.append(load_model(self.folder / PREVIOUS_STAGE))
         self._announce(parts)
-        began = time.monotonic()
-        feed = make_feed(parts.trainer, card, roles, self.folder, request.seed)
-        caching = time.monotonic() - began
+        feed = make_feed(parts.trainer, card, roles, self.folder, request.seed, parts.step_bytes)
         ahead = self._forecast(Model(card, [copy.deepcopy(parts.network)], previous))
         learner = Learner(parts.trainer, parts.network, request.seed)
         spent = time.monotonic() - self.started
-        length = ranks.on_first(
-            partial(training_length, request.budget, spent, caching, ahead.seconds)
-        )
+        length = ranks.on_first(partial(training_length, request.budget, spent, ahead.seconds))
         end = Loop(learner, feed.batches, self.folder, length, feed.workers, feed.held_out).run()
         parameters = sum(p.numel() for p in parts.network.parameters())
         made = replace(card.provenance, steps=end.step, seconds=end.seconds, parameters=parameters)

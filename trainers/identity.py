@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from autoseg import ranks
+from autoseg.device import SHORTEST_STEP, Hardware, Speed
 from autoseg.errors import InputError
+from autoseg.experiment_planning.plan import Shape
 from autoseg.files import file_digest
 from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS
 from autoseg.records import Record, digest, plain, read_record, write_json
@@ -27,9 +30,25 @@ UNLABELLED = "unlabelled case"
 class RunRecord(Record):
     format_version: Literal[1] = 1
     identity: dict[str, Any]
-    flops: float  # see Task.flops
-    memory_gb: float | None = None  # what was free on the smallest card; None without one
+    flops: float  # with the next, Task.speed
+    shortest_step: float = SHORTEST_STEP
+    memory_gb: float | None = None  # what was free on the smallest GPU; None without one
+    patch: Shape | None = None  # these two as they were fitted to the memory
+    batch: int | None = None
     has_teacher: bool = True  # without one, the unlabelled cases are no part of the run
+
+    @property
+    def speed(self) -> Speed:
+        return Speed(self.flops, self.shortest_step)
+
+
+def new_record(identity: dict[str, Any], hardware: Hardware) -> RunRecord:
+    """With the hardware that sizes the run, which keeps its shape if it resumes elsewhere."""
+    speeds = ranks.gather(hardware.speed())
+    # Steps that are shared between ranks are not replayed, so Python paces them.
+    speed = speeds[0] if len(speeds) == 1 else Speed(sum(each.flops for each in speeds))
+    memory_gb = min(ranks.gather(hardware.free_gpu_gb())) or None
+    return RunRecord(identity=identity, **speed._asdict(), memory_gb=memory_gb)
 
 
 def identify(request: Request, fold: str, roles: Roles) -> dict[str, Any]:
@@ -63,11 +82,11 @@ def identify(request: Request, fold: str, roles: Roles) -> dict[str, Any]:
 
 
 def stored_run(
-    folder: Path, identity: dict[str, Any], has_teacher: Callable[[float], bool], overwrite: bool
+    folder: Path, identity: dict[str, Any], has_teacher: Callable[[Speed], bool], overwrite: bool
 ) -> RunRecord | None:
     """The run in `folder` if it is this one and is to be kept; None if training starts afresh.
 
-    `has_teacher` says whether the run that is asked for has one, given its `flops`.
+    `has_teacher` says whether the run that is asked for has one, at a given speed.
     """
     if not ((folder / CARD).exists() or (folder / checkpoint.FILE).exists()):
         return None
@@ -80,7 +99,7 @@ def stored_run(
             f"{folder} holds a run that cannot be told from others: {error} Restore its {FILE}, "
             "or replace the run with --overwrite."
         ) from None
-    if not (stored.has_teacher or has_teacher(stored.flops)):
+    if not (stored.has_teacher or has_teacher(stored.speed)):
         identity = identity | {UNLABELLED: stored.identity.get(UNLABELLED)}
     changes = _changes(stored.identity, plain(identity))
     if overwrite:

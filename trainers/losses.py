@@ -1,18 +1,20 @@
 """Losses on class indices, for softmax classes and sigmoid regions, with the ignore label."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from autoseg.datasets.labels import Labels
 from autoseg.trainers.engine.joint import over_ranks
 
 SMOOTH = 1e-5
 SPACE = (2, 3, 4)
+SLABS_FROM_LOGITS, SLABS = 2**26, 8
 
 
 class Target(NamedTuple):
@@ -60,7 +62,11 @@ class Loss:
 
     def __call__(self, logits: Tensor, indices: Tensor) -> Tensor:
         """`logits` is (B, outputs, d, h, w); `indices` (B, D, H, W) is shrunk to fit."""
-        return self.against(logits, self.target(shrink(indices, logits.shape[2:])))
+
+        def sums(logits: Tensor, indices: Tensor) -> Tensor:
+            return self._sums(logits, *self.target(indices))
+
+        return self._total(_in_slabs(sums, logits, shrink(indices, logits.shape[2:])))
 
     def target(self, indices: Tensor) -> Target:
         shares = self.membership.index_select(1, indices.flatten().int())
@@ -70,40 +76,54 @@ class Loss:
         return Target(shares, (indices != self.labels.ignore_index)[:, None].float())
 
     def against(self, logits: Tensor, target: Target) -> Tensor:
-        logits = _planar(logits)
-        total = logits.new_zeros(())
-        if self.cross_entropy:
-            total = total + self.cross_entropy * self._cross_entropy(logits, *target)
-        if self.dice:
-            total = total + self.dice * self._dice(logits, *target)
-        return total
+        return self._total(_in_slabs(self._sums, logits, *(t for t in target if t is not None)))
 
-    def _cross_entropy(self, logits: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
+    def _sums(self, logits: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
+        """(4, B, outputs): the cross-entropy and its divisor, then the overlap and its divisor."""
+        logits, drawn = _planar(logits), target.sum(SPACE)
+        errors = shared = both = torch.zeros_like(drawn)
+        counts = drawn  # an ignored voxel belongs to no class, so it adds nothing
+        if self.cross_entropy and self.labels.has_regions:
+            errors, counts = self._region_errors(logits, target, known)
+        elif self.cross_entropy:
+            errors = -(target * logits.log_softmax(1)).sum(SPACE)
+            if self.class_weights is not None:
+                errors, counts = errors * self.class_weights, counts * self.class_weights
+        if self.dice:
+            predicted = probabilities(logits, self.labels)
+            predicted = predicted if known is None else predicted * known
+            shared, both = (predicted * target).sum(SPACE), predicted.sum(SPACE) + drawn
+        return torch.stack([errors, counts, shared, both])
+
+    def _region_errors(
+        self, logits: Tensor, target: Tensor, known: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         weights = self.class_weights
-        if not self.labels.has_regions:  # an ignored voxel belongs to no class, so it adds nothing
-            errors = -(target * logits.log_softmax(1)).sum((0, *SPACE))
-            sums = torch.stack([errors, target.sum((0, *SPACE))])
-            error, count = over_ranks((sums if weights is None else sums * weights).sum(1))
-            return error / count.clamp_min(SMOOTH)
         each = functional.binary_cross_entropy_with_logits(
             logits,
             target if known is None else target / known.clamp_min(SMOOTH),  # of what is known
             pos_weight=None if weights is None else weights.view(-1, 1, 1, 1),
             reduction="none",
-        ).mean(1, keepdim=True)
-        known = torch.ones_like(each) if known is None else known
-        error, count = over_ranks(torch.stack([(each * known).sum(), known.sum()]))
-        return error / count.clamp_min(SMOOTH)
+        )
+        known = torch.ones_like(each[:, :1]) if known is None else known
+        return (each * known).sum(SPACE), known.sum(SPACE).expand(each.shape[:2])
 
-    def _dice(self, logits: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
-        predicted = probabilities(logits, self.labels)
-        predicted = predicted if known is None else predicted * known
-        sums = torch.stack(
-            [(predicted * target).sum(SPACE), predicted.sum(SPACE) + target.sum(SPACE)]
-        )  # (2, B, outputs)
-        sums = sums if self.labels.has_regions else sums[..., 1:]
-        shared, both = over_ranks(sums.sum(1)) if self.batch_dice else sums
-        return 1 - ((2 * shared + SMOOTH) / (both + SMOOTH)).mean()
+    def _total(self, sums: Tensor) -> Tensor:
+        joint = over_ranks(sums.sum(1))
+        error, count = joint[:2].sum(1)
+        shared, both = (joint if self.batch_dice else sums)[2:, ..., 1 - self.labels.has_regions :]
+        dice = ((2 * shared + SMOOTH) / (both + SMOOTH)).mean()
+        return self.cross_entropy * error / count.clamp_min(SMOOTH) + self.dice * (1 - dice)
+
+
+def _in_slabs(sums: Callable[..., Any], logits: Tensor, *targets: Tensor) -> Tensor:
+    """With many classes, the float32 copies of the logits would outweigh the network. They are
+    then made a slab at a time, and made again in the backward pass."""
+    if logits.numel() < SLABS_FROM_LOGITS:
+        return sums(logits, *targets)
+    slabs = zip(*(values.chunk(SLABS, -2) for values in (logits, *targets)), strict=True)
+    parts = [checkpoint(sums, *s, use_reentrant=False, preserve_rng_state=False) for s in slabs]
+    return torch.stack(parts).sum(0)
 
 
 def halving(heads: int) -> list[float]:

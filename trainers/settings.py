@@ -15,7 +15,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 # These say how a run is carried out, not what it is, so they may change when it resumes.
-EXECUTION_KEYS = ("workers", "precision", "compile", "tensorboard")
+EXECUTION_KEYS = ("workers", "precision", "compile", "cuda_graphs", "tensorboard")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class Settings(Record):
     workers: Annotated[int, Field(ge=0, le=256)] | None = None  # loader processes
     precision: str | None = None
     compile: bool | None = None
+    cuda_graphs: bool | None = None
     tensorboard: bool = False
 
     def defining(self) -> dict[str, Any]:

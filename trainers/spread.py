@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from autoseg.errors import InputError, needs_extra, raise_faults
-from autoseg.processes import end_with_parent
+from autoseg.processes import end_with_parent, own_cores
 from autoseg.progress import log
 from autoseg.trainers.fold import Fold
 from autoseg.trainers.request import Request
@@ -24,7 +27,7 @@ MAX_REQUEUES = 100
 def on_devices(request: Request, folds: Sequence[str], devices: Sequence[str]) -> None:
     log.info(f"Training {len(folds)} folds on {', '.join(devices)}; see log.jsonl in each fold.")
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-    with ProcessPoolExecutor(len(devices), context, end_with_parent) as pool:
+    with ProcessPoolExecutor(len(devices), context, _share_machine, (len(devices),)) as pool:
         jobs = [
             pool.submit(_in_turn, replace(request, device=device), folds[place :: len(devices)])
             for place, device in enumerate(devices)
@@ -39,6 +42,12 @@ def on_devices(request: Request, folds: Sequence[str], devices: Sequence[str]) -
             for child in multiprocessing.active_children():
                 child.terminate()  # which its loop takes as a request to save and stop
             raise
+
+
+def _share_machine(processes: int) -> None:
+    end_with_parent()
+    os.environ["LOCAL_WORLD_SIZE"] = str(processes)  # as torchrun says it
+    torch.set_num_threads(min(torch.get_num_threads(), own_cores()))
 
 
 def _in_turn(request: Request, folds: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class Scales(nn.Module):
 class Teacher:
     def __init__(self, student: Network, decay: float) -> None:
         self.network = copy.deepcopy(student).eval().requires_grad_(False)
-        self.scales = Scales(self.network)
+        self.scales: Any = Scales(self.network)
         self.decay = decay
         self._own, self._students = _averaged(self.network), _averaged(student)
 
@@ -43,5 +44,5 @@ def _averaged(network: Network) -> list[Tensor]:
 
 
 def consistency_ramp(done: float) -> float:
-    """Rises from exp(-5) to 1 over the run."""
-    return math.exp(-5 * (1 - done) ** 2)
+    """Rises from exp(-5) to 1 over the run. In a replayed step, `done` is a tensor."""
+    return math.e ** (-5 * (1 - done) ** 2)

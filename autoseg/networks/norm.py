@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from autoseg.networks.layers import eager_cpu
 
 EPS = 1e-5
 CACHED_ELEMENTS = 2**19  # so many are passed over four times while they stay in the cache
-LARGE_SAMPLE = 2**21  # elements from which a sample is worth a kernel launch of its own
+SPACE = (2, 3, 4)
 
 
 class InstanceNorm(nn.InstanceNorm3d):
@@ -26,14 +25,43 @@ class InstanceNorm(nn.InstanceNorm3d):
         if eager_cpu(x):
             x = x.contiguous(memory_format=torch.channels_last_3d)
             return _Normalise.apply(x, self.weight, self.bias)
-        if not x.is_cuda or torch.compiler.is_compiling() or x[0].numel() < LARGE_SAMPLE:
+        if torch.compiler.is_compiling():
             return super().forward(x)
-        # cuDNN's batch norm keeps the layout, and on one sample it is an instance norm.
-        samples = [
-            functional.batch_norm(sample, None, None, self.weight, self.bias, True, eps=EPS)
-            for sample in x.split(1)
-        ]
-        return samples[0] if len(x) == 1 else torch.cat(samples)
+        return _NormaliseBatch.apply(x, self.weight, self.bias)
+
+
+class _NormaliseBatch(torch.autograd.Function):
+    """For a GPU: sums and one multiply-add each way, whatever the size of the batch."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        mean = x.mean(SPACE, keepdim=True, dtype=torch.float32)
+        # Off by the rounding of the mean, which the shift below makes up for.
+        rounded = mean.to(x.dtype)
+        centred, rest = x - rounded, mean - rounded
+        norm = torch.linalg.vector_norm(centred, dim=SPACE, keepdim=True, dtype=torch.float32)
+        variance = norm.square() / x.shape[2:].numel() - rest.square()
+        inverse_std = (variance.clamp_min(0) + EPS).rsqrt()
+        scale = inverse_std * weight.view(-1, 1, 1, 1)
+        ctx.save_for_backward(centred, rest, inverse_std, scale)
+        shift = bias.view(-1, 1, 1, 1) - rest * scale
+        return torch.addcmul(shift.to(x.dtype), centred, scale.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (outer,), (centred, rest, inverse_std, scale) = gradients, ctx.saved_tensors
+        biases, products = (
+            terms.sum(SPACE, keepdim=True, dtype=torch.float32)
+            for terms in (outer, outer * centred)
+        )
+        weights = (products - rest * biases) * inverse_std
+        share = -scale / centred.shape[2:].numel()
+        slope = share * weights * inverse_std
+        shift, slope, scale = (
+            t.to(outer.dtype) for t in (share * biases - rest * slope, slope, scale)
+        )
+        inner = torch.addcmul(shift, centred, slope).addcmul_(outer, scale)
+        return inner, weights.sum(0).flatten(), biases.sum(0).flatten()
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import random
 import signal
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from autoseg import ranks
+from autoseg.device import send
 from autoseg.errors import InputError
+from autoseg.inference.position import position_values
 from autoseg.trainers.data.cascade import coarse_channels
-from autoseg.trainers.data.sampling import Cut, HostTransform, Sampler
+from autoseg.trainers.data.intensities import vary
+from autoseg.trainers.data.sampling import Places, Sampler
+from autoseg.trainers.data.store import inside
+from autoseg.trainers.data.warping import reach, warp
 
-CPU = torch.device("cpu")
+# Runs in a loader worker on one finished patch: (C, D, H, W) float32 -> the same.
+HostTransform = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,24 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """The boxes of the scans that one sampler's patches need, and how to make the patches."""
+
+    image: Tensor  # see Store.cut
+    maps: Tensor
+    places: Places
+    corners: np.ndarray  # (B, 3), of the boxes in their scans
+    sizes: np.ndarray  # (B, 3)
+    rng: np.random.Generator
+
+    def pin_memory(self) -> "Cut":
+        """Called by torch's loader, so that the copy to a GPU need not block."""
+        return replace(self, image=self.image.pin_memory(), maps=self.maps.pin_memory())
+
+
+@dataclass(frozen=True)
 class Batches(Dataset[Any]):
-    """Maps a step to this rank's cuts, a list for each sampler."""
+    """Maps a step to this rank's cut for each sampler. It follows from the seed and the step."""
 
     samplers: tuple[Sampler, ...]  # the labelled cases, then the unlabelled if they are used
     size: int  # patches from each sampler, over all ranks
@@ -38,58 +60,53 @@ class Batches(Dataset[Any]):
     coarse_classes: int = 0  # foreground values of a cascade's coarse mask
     corrupt_coarse: bool = True
 
-    def _picks(self, step: int, stream: int) -> Iterator[tuple[int, np.random.Generator, int]]:
-        for place in ranks.share(range(self.size)):
-            rng = np.random.default_rng([self.seed, step, stream, place])
-            yield self.samplers[stream].pick(rng), rng, step * self.size + place
+    def places(self, step: int, stream: int) -> Places:
+        """Every rank draws the whole batch, and keeps its share."""
+        rng = np.random.default_rng([self.seed, step, stream])
+        drawn = self.samplers[stream].draw(rng, self.size, step * self.size)
+        return Places(*(values[ranks.rank() :: ranks.world_size()] for values in drawn))
 
-    def __getitem__(self, step: int) -> list[list[Cut]] | InputError:
-        cuts: list[list[Cut]] = [[] for _ in self.samplers]
-        for stream, sampler in enumerate(self.samplers):
-            for index, rng, serial in self._picks(step, stream):
-                try:
-                    cuts[stream].append(self._on_host(sampler, sampler.cut(index, rng, serial)))
-                except Exception as error:  # returned, since a worker's raise becomes a traceback
-                    case = sampler.cases[index]
-                    return InputError(
-                        f"Loading case {case.name} for step {step + 1} failed: {error!r}. If "
-                        f"{case.path} is damaged, delete it; then run the same command again."
-                    )
-        return cuts
+    def __getitem__(self, step: int) -> list[Cut] | InputError:
+        try:
+            return [self._cut(step, stream) for stream in range(len(self.samplers))]
+        except InputError as error:
+            return error  # returned, since a worker's raise becomes a traceback
 
-    def _on_host(self, sampler: Sampler, cut: Cut) -> Cut:
-        """A host transform needs the finished patch, so the worker then does all the work."""
+    def _cut(self, step: int, stream: int) -> Cut:
+        sampler, places = self.samplers[stream], self.places(step, stream)
+        ends, span = sampler.store.shapes[places.cases] - 1, reach(places.matrices, sampler.patch)
+        corners = np.floor(places.centres - span).clip(0, ends).astype(int)
+        sizes = np.ceil(places.centres + span).clip(0, ends).astype(int) + 1 - corners
+        image, maps = sampler.store.cut(places.cases, corners, sizes)
+        rng = np.random.default_rng([self.seed, step, stream, 1 + ranks.rank()])
+        cut = Cut(image, maps, places, corners, sizes, rng)
         if self.host_transform is None:
             return cut
-        image, labels = sampler.finish(cut, CPU)
-        seed = int(cut.rng.integers(2**32))
+        # A host transform needs the finished patches, so the worker then does all the work.
+        image, maps = _augment(sampler, cut)
+        seed = int(rng.integers(2**32))
         np.random.seed(seed)  # batchgenerators draws from the global generators
         random.seed(seed)
-        changed = np.ascontiguousarray(self.host_transform(image.numpy()), np.float32)
-        return replace(cut, image=torch.from_numpy(changed), labels=labels)
+        changed = np.array([self.host_transform(patch) for patch in image.numpy()], np.float32)
+        return replace(cut, image=torch.from_numpy(changed), maps=maps)
 
-    def assemble(self, cuts: list[list[Cut]] | InputError, device: torch.device) -> Batch:
+    def assemble(self, cuts: list[Cut] | InputError, device: torch.device) -> Batch:
         if isinstance(cuts, InputError):
             raise cuts
-        stacks = [
-            [self._patch(sampler, cut, device) for cut in own]
-            for sampler, own in zip(self.samplers, cuts, strict=True)
-        ]
-        image, *unlabelled = (
-            torch.stack([image for image, _ in patches]).to(memory_format=torch.channels_last_3d)
-            for patches in stacks
+        (image, maps), *unlabelled = (
+            self._patches(sampler, cut, device)
+            for sampler, cut in zip(self.samplers, cuts, strict=True)
         )
-        return Batch(image, torch.stack([labels[0] for _, labels in stacks[0]]), *unlabelled)
+        return Batch(image, maps[:, 0], *(image for image, _ in unlabelled))
 
-    def _patch(self, sampler: Sampler, cut: Cut, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _patches(self, sampler: Sampler, cut: Cut, device: torch.device) -> tuple[Tensor, Tensor]:
+        image, maps = (values.to(device, non_blocking=True) for values in (cut.image, cut.maps))
         if self.host_transform is None:
-            image, labels = sampler.finish(cut, device)
-        else:
-            image, labels = (t.to(device, non_blocking=True) for t in (cut.image, cut.labels))
+            image, maps = _augment(sampler, replace(cut, image=image, maps=maps))
         if self.coarse_classes:
             rng = cut.rng if self.corrupt_coarse else None
-            image = torch.cat([image, coarse_channels(labels[-1], self.coarse_classes, rng)])
-        return image, labels
+            image = torch.cat([image, coarse_channels(maps[:, -1], self.coarse_classes, rng)], 1)
+        return image.to(memory_format=torch.channels_last_3d), maps
 
     def stream(
         self, first: int, device: torch.device, workers: int
@@ -107,7 +124,7 @@ class Batches(Dataset[Any]):
                     num_workers=workers,
                     collate_fn=_unchanged,
                     pin_memory=device.type == "cuda",
-                    worker_init_fn=_leave_interrupts_to_parent,
+                    worker_init_fn=_leave_signals_to_parent,
                 )
             )
         try:
@@ -118,16 +135,33 @@ class Batches(Dataset[Any]):
             loader._shutdown_workers()  # a traceback would keep the loader, and so them, alive
 
     def case_names(self, step: int) -> list[str]:
-        return [
-            sampler.cases[index].name
+        names = (
+            sampler.store.cases[number].name
             for stream, sampler in enumerate(self.samplers)
-            for index, _, _ in self._picks(step, stream)
-        ]
+            for number in self.places(step, stream).cases
+        )
+        return list(dict.fromkeys(names))
+
+
+def _augment(sampler: Sampler, cut: Cut) -> tuple[Tensor, Tensor]:
+    """The patches, on the cut's device: float32 (B, C, D, H, W), and (B, L, D, H, W) indices."""
+    image, places, wanted = cut.image, cut.places, sampler.augmentation
+    if (axis := sampler.position_axis) is not None:
+        ends = np.stack([cut.corners[:, axis], sampler.store.shapes[places.cases, axis]])
+        corner, size = send(ends, image.device).view(2, -1, 1, 1, 1, 1)
+        ramp = position_values(image, axis, corner, size)
+        image = torch.cat([image, ramp * inside(cut.sizes, image.device)], 1)
+    image, maps = warp(
+        image, cut.maps, places.matrices, places.centres - cut.corners, sampler.patch
+    )
+    return vary(image, wanted.intensity_changes(), cut.rng, wanted.masked), maps
 
 
 def _unchanged(cuts: Any) -> Any:
     return cuts
 
 
-def _leave_interrupts_to_parent(_: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _leave_signals_to_parent(_: int) -> None:
+    """A terminal, torchrun or Slurm signals every process. The parent saves, then ends these."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from autoseg import ranks
 from autoseg.datasets.cases import Case
-from autoseg.device import Hardware
+from autoseg.device import Hardware, send
 from autoseg.experiment_planning.preprocess import preprocess, preprocess_labels
 from autoseg.files import atomic
 from autoseg.inference.card import ModelCard
@@ -20,6 +19,7 @@ from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS
 from autoseg.inference.predictor import Predictor
 from autoseg.progress import track
 from autoseg.records import digest
+from autoseg.trainers.data.intensities import filter_axes
 from autoseg.volumes.io import read_channels
 
 FOLDER = "coarse"
@@ -52,26 +52,35 @@ def predict_coarse(
 
 
 def coarse_channels(indices: Tensor, classes: int, rng: np.random.Generator | None) -> Tensor:
-    """One channel a foreground index. With `rng` they are damaged, because the first stage is
-    better on the cases that it learnt from than it will be on new ones."""
-    channels = torch.stack([indices == index for index in range(1, classes + 1)]).float()
+    """(B, classes, D, H, W) from (B, D, H, W). With `rng` they are damaged, because the first stage
+    is better on the cases that it learnt from than it will be on new ones."""
+    device, shape = indices.device, (len(indices), classes)
+    channels = indices[:, None] == torch.arange(1, classes + 1, device=device).view(-1, 1, 1, 1)
     if rng is None:
-        return channels
-    morph, erase = rng.random(2) < (0.4, 0.2)
-    for channel in channels:
-        if morph and rng.random() < 0.5:
-            radius = int(rng.integers(1, 6))
-            # Dilation, erosion, closing or opening.
-            for sign in ((1,), (-1,), (1, -1), (-1, 1))[rng.integers(4)]:
-                channel.copy_(sign * _dilate(sign * channel, radius))
-        if erase and rng.random() < 0.5:
-            starts = [int(rng.integers(size)) for size in channel.shape]
-            spans = zip(starts, channel.shape, strict=True)
-            channel[tuple(slice(start, start + size // 2) for start, size in spans)] = 0
-    return channels
+        return channels.float()
+    morphed, erased = (
+        (rng.random((len(indices), 1)) < chance) & (rng.random(shape) < 0.5)
+        for chance in (0.4, 0.2)
+    )
+    if morphed.any() or not indices.is_cpu:
+        # Dilation or erosion; followed by the other, that is a closing or an opening.
+        radii, erode = rng.integers(1, 6, shape) * morphed, rng.random(shape) < 0.5
+        channels = _morph(channels, radii, erode)
+        channels = _morph(channels, radii * (rng.random(shape) < 0.5), ~erode)
+    box = send(erased, device)[..., None, None, None]
+    for axis, size in enumerate(indices.shape[1:]):
+        starts = send(rng.integers(size, size=(*shape, 1, 1, 1)), device)
+        offsets = torch.arange(size, device=device).view(-1, *[1] * (2 - axis)) - starts
+        box = box & ((offsets >= 0) & (offsets < size // 2))
+    return (channels & ~box).float()
 
 
-def _dilate(mask: Tensor, radius: int) -> Tensor:
-    for reach in (radius * np.eye(3, dtype=int)).tolist():
-        mask = functional.max_pool3d(mask[None], [2 * r + 1 for r in reach], 1, reach)[0]
-    return mask
+def _morph(channels: Tensor, radii: np.ndarray, erode: np.ndarray) -> Tensor:
+    """By a cube. `radii` and `erode` are (B, classes); an erosion dilates what is outside."""
+    invert = send(erode, channels.device)[..., None, None, None]
+    radius = send(radii, channels.device)[..., None, None]
+
+    def within(voxels: Tensor) -> Tensor:
+        return ((voxels[:, None] - voxels).abs() <= radius).float()
+
+    return (filter_axes((channels ^ invert).float(), range(3), within) > 0) ^ invert

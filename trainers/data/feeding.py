@@ -9,16 +9,18 @@ from autoseg import ranks
 from autoseg.errors import InputError
 from autoseg.experiment_planning.cache import cache_cases
 from autoseg.inference.card import ModelCard
-from autoseg.processes import usable_cores
+from autoseg.processes import own_cores
 from autoseg.progress import log
 from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.data.batches import Batch, Batches
 from autoseg.trainers.data.cascade import predict_coarse
 from autoseg.trainers.data.sampling import Sampler
+from autoseg.trainers.data.store import Store
 from autoseg.trainers.roles import Known, Roles, cases
 
-RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for the network
+RESIDENT_SHARE = 0.5  # of the GPU's memory that a step leaves free
+MOST_WORKERS = 12
 HELD_OUT_CASES = 8  # cached for the curve of the validation loss
 
 
@@ -30,28 +32,28 @@ class Feed:
 
 
 def make_feed(
-    trainer: Trainer[Any], card: ModelCard, roles: Roles, folder: Path, seed: int
+    trainer: Trainer[Any], card: ModelCard, roles: Roles, folder: Path, seed: int, step_bytes: int
 ) -> Feed:
     hardware, world = trainer.task.hardware, ranks.world_size()
 
-    def sampler(known: list[Known]) -> Sampler:
+    def sampler(known: list[Known], labelled: bool = True) -> Sampler:
+        cached = cache_cases(trainer.task.planned, card.preprocessing, cases(known))
+        coarse = predict_coarse(folder, card, cases(known), hardware) if card.cascade else ()
         return Sampler(
-            cache_cases(trainer.task.planned, card.preprocessing, cases(known)),
+            Store(cached, labelled, coarse),
             card.patch,
             card.preprocessing.spacing_mm,
             foreground=trainer.foreground_share(),
             mirror_axes=card.mirror_axes,
             position_axis=card.position_axis,
             augmentation=trainer.augmentation(),
-            coarse=predict_coarse(folder, card, cases(known), hardware) if card.cascade else (),
         )
 
     samplers = [sampler(roles.labelled)]
     if trainer.has_teacher:
         if not roles.unlabelled:
             log.info("No unlabelled scans: the teacher sees the training images without labels.")
-        source = sampler(roles.unlabelled) if roles.unlabelled else samplers[0]
-        samplers.append(replace(source, labelled=False, resident={}))
+        samplers.append(sampler(roles.unlabelled or roles.labelled, labelled=False))
     size = trainer.configuration.batch
     if trainer.settings.batch and size % world:
         raise InputError(f"--set batch={size} cannot be split over {world} ranks. Use a multiple.")
@@ -67,10 +69,10 @@ def make_feed(
         plain = replace(sampler(roles.validation[:HELD_OUT_CASES]), augmentation=Augmentation())
         fixed = replace(batches, samplers=(plain,), host_transform=None, corrupt_coarse=False)
         held_out = fixed.assemble(fixed[0], hardware.device)
-    return Feed(batches, _place(batches, trainer), held_out)
+    return Feed(batches, _place(batches, trainer, step_bytes), held_out)
 
 
-def _place(batches: Batches, trainer: Trainer[Any]) -> int:
+def _place(batches: Batches, trainer: Trainer[Any], step_bytes: int) -> int:
     """Move the cases to the GPU if they fit. Returns the number of loader workers."""
     hardware, asked = trainer.task.hardware, trainer.settings.workers
     if asked is not None:
@@ -78,12 +80,11 @@ def _place(batches: Batches, trainer: Trainer[Any]) -> int:
     if batches.host_transform is None:
         if hardware.device.type != "cuda":
             return 0  # a cut is one small copy, cheaper than passing it between processes
-        size = sum(case.path.stat().st_size for s in batches.samplers for case in s.cases)
-        # Labels take two bytes a voxel there, and one in the cache.
-        if 1.5 * size < RESIDENT_SHARE * hardware.free_bytes():
-            for sampler in batches.samplers:
-                sampler.keep_on(hardware.device)
+        stores = [sampler.store for sampler in batches.samplers]
+        if sum(s.bytes for s in stores) < RESIDENT_SHARE * (hardware.free_bytes() - step_bytes):
+            for store in stores:
+                store.keep_on(hardware.device)
             return 0
     if hardware.device.type == "cpu":
         return 1
-    return max(1, min(12, usable_cores() - 1))
+    return max(1, min(MOST_WORKERS, own_cores() - 1))

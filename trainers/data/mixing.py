@@ -15,16 +15,19 @@ def paste(
 
     The batch stays as large as it was, so the unlabelled scans cost only the teacher's pass.
     """
-    labelled = torch.zeros_like(image[:, :1], dtype=torch.bool)
-    inverted = bool(torch.rand(()) < 0.5)  # drawn on the host, so that a GPU is not waited for
-    for place, patch in enumerate(labelled):
-        sides = [max(1, round(size * BOX_SHARE)) for size in patch.shape[1:]]
-        starts = [
-            int(torch.randint(n - s + 1, ())) for n, s in zip(patch.shape[1:], sides, strict=True)
-        ]
-        patch[:, *(slice(a, a + side) for a, side in zip(starts, sides, strict=True))] = True
-        if place % 2 == inverted:
-            patch.logical_not_()
+    count, device = len(image), image.device
+    z, y, x = (_random_runs(count, size, device) for size in image.shape[2:])
+    box = z[:, :, None, None] & y[:, None, :, None] & x[:, None, None]
+    inverted = torch.arange(count, device=device) % 2 == torch.randint(2, (), device=device)
+    labelled = (box ^ inverted.view(-1, 1, 1, 1))[:, None]
     mixed = torch.where(labelled, image, unlabelled).to(memory_format=torch.channels_last_3d)
     known = None if target.known is None else torch.where(labelled, target.known, 1.0)
     return mixed, Target(torch.where(labelled, target.shares, guessed), known)
+
+
+def _random_runs(count: int, size: int, device: torch.device) -> Tensor:
+    """(count, size): true along one side of each patch's box."""
+    side = max(1, round(size * BOX_SHARE))
+    starts = torch.randint(size - side + 1, (count, 1), device=device)
+    offsets = torch.arange(size, device=device) - starts
+    return (offsets >= 0) & (offsets < side)

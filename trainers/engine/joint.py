@@ -20,7 +20,7 @@ class _Sum(torch.autograd.Function):
 
 
 def over_ranks(value: Tensor) -> Tensor:
-    return value if ranks.world_size() == 1 else _Sum.apply(value)
+    return value if ranks.world_size() == 1 or value.is_meta else _Sum.apply(value)
 
 
 class _HostSyncBatchNorm(_BatchNorm):

@@ -1,8 +1,6 @@
 """One optimisation step, in the precision and on the devices at hand. It never waits on a GPU."""
 
-import importlib.util
-import os
-import shutil
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,23 +9,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autoseg import ranks
+from autoseg.device import is_out_of_memory, send
+from autoseg.errors import InputError
 from autoseg.networks.base import Network
+from autoseg.progress import log
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.engine.joint import share_batch_norms
+from autoseg.trainers.engine.replay import Replay
 from autoseg.trainers.teacher import Scales, Teacher
-
-# Compiling takes a minute or two, which shorter runs would not win back.
-COMPILE_FROM_SECONDS = 600
-COMPILE_FROM_STEPS = 5000
 
 
 class Learner:
     def __init__(self, trainer: Trainer[Any], network: Network, seed: int) -> None:
         self.trainer, self.seed, self.hardware = trainer, seed, trainer.task.hardware
-        device, shared = self.hardware.device, ranks.world_size() > 1
-        on_gpu = device.type == "cuda"
-        if on_gpu:
+        device = self.hardware.device
+        if device.type == "cuda":
             torch.backends.cudnn.benchmark = True  # every step has the same shapes
         network.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         self.network = network.train()
@@ -40,31 +37,41 @@ class Learner:
         )
         if self.scaler.is_enabled():
             _start_momentum(self.optimiser)
-        self.student: nn.Module = Scales(network)
-        if shared:
+        self._uncompiled: nn.Module = Scales(network)
+        if ranks.world_size() > 1:
             ranks.join()
             share_batch_norms(network, device)
-            self.student = DistributedDataParallel(
-                self.student, find_unused_parameters=trainer.staged
+            self._uncompiled = DistributedDataParallel(
+                self._uncompiled, find_unused_parameters=trainer.staged
             )
-        if self._compiles():
-            # CUDA graphs remove the launch overhead, which is most of a small network's step.
-            mode = "reduce-overhead" if on_gpu and not shared else None
-            # All networks run through Scales.forward. Earlier folds would use up its allowance of
-            # graphs, and the teacher's smaller batch would make the student's sizes symbolic.
-            torch.compiler.reset()
-            self.student.compile(mode=mode, dynamic=False)
-            if self.teacher:
-                self.teacher.scales.compile(dynamic=False)
+        self.student: Any = self._uncompiled
+        self.replay = Replay() if self._replays() else None
+        if trainer.settings.compile:
+            self.compile()
 
-    def _compiles(self) -> bool:
-        if self.trainer.settings.compile is not None:
-            return self.trainer.settings.compile
-        budget = self.trainer.task.budget
-        long = (budget.seconds or 0) >= COMPILE_FROM_SECONDS or (
-            budget.steps or 0
-        ) >= COMPILE_FROM_STEPS
-        return long and _can_compile(self.hardware.device)
+    def _replays(self) -> bool:
+        """A plug-in may draw or decide on the host, which a recording would repeat unchanged."""
+        if self.hardware.device.type != "cuda" or ranks.world_size() > 1:
+            return False
+        own = all(
+            type(part).__module__.startswith("autoseg.") for part in (self.trainer, self.network)
+        )
+        return (
+            own if self.trainer.settings.cuda_graphs is None else self.trainer.settings.cuda_graphs
+        )
+
+    @property
+    def compiled(self) -> bool:
+        return self.student is not self._uncompiled
+
+    def compile(self) -> None:
+        """The next step compiles the networks, which takes a minute or two."""
+        # All networks run through Scales.forward. Earlier folds would use up its allowance of
+        # graphs, and the teacher's smaller batch would make the student's sizes symbolic.
+        torch.compiler.reset()
+        self.student = torch.compile(self._uncompiled, dynamic=False)
+        if self.teacher:
+            self.teacher.scales = torch.compile(Scales(self.teacher.network), dynamic=False)
 
     def parts(self) -> dict[str, Any]:
         """All that a checkpoint holds."""
@@ -72,23 +79,58 @@ class Learner:
         return parts | ({"teacher": self.teacher.network} if self.teacher else {})
 
     def step(self, batch: Batch, step: int, done: float) -> dict[str, Tensor]:
+        try:
+            return self._step(batch, step, done)
+        except Exception as error:
+            if not self.compiled or is_out_of_memory(error):
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            if self.trainer.settings.compile:
+                raise InputError(
+                    f"The compiled step failed: {cause}. Run it again with --set compile=false."
+                ) from error
+        log.info(f"Going on without torch.compile, which failed: {cause}")
+        self.student = self._uncompiled
+        if self.teacher:
+            self.teacher.scales = Scales(self.teacher.network)
+        return self._step(batch, step, done)
+
+    def _step(self, batch: Batch, step: int, done: float) -> dict[str, Tensor]:
         self._reseed(step)
-        factor = self.trainer.schedule(done)
-        for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
-            group["lr"] = rate * factor
-        self.trainer.begin_step(self.network, done)
+        stage, factor = self.trainer.begin_step(self.network, done), self.trainer.schedule(done)
+        teacher = self.teacher if done >= self.trainer.teacher_from else None
+        patches = [values for values in vars(batch).values() if values is not None]
+        if self.replay is None:
+            return self._update(teacher, done, factor, *patches)
+        moving = send(np.array([done, factor], np.float32), self.hardware.device)
+        kind = (stage, teacher, self.compiled)
+        losses = self.replay(kind, partial(self._update, teacher), [*moving, *patches])
+        self._set_rates(factor)  # as numbers again, for the log and the checkpoint
+        return losses
+
+    def _update(
+        self, teacher: Teacher | None, done: Any, factor: Any, *patches: Tensor
+    ) -> dict[str, Tensor]:
+        """`done` and `factor` are numbers, or tensors in a step that is to be replayed."""
+        self._set_rates(factor)
         self.optimiser.zero_grad()
         with self.hardware.autocast():
-            losses = self.trainer.step(self.student, self.teacher, batch, done)
+            losses = self.trainer.step(self.student, teacher, Batch(*patches), done)
         self.scaler.scale(losses["loss"]).backward()
+        self.scaler.unscale_(self.optimiser)
         if self.trainer.gradient_clip:
-            self.scaler.unscale_(self.optimiser)
             nn.utils.clip_grad_norm_(self.network.parameters(), self.trainer.gradient_clip)
         self.scaler.step(self.optimiser)
         self.scaler.update()
         if self.teacher:
             self.teacher.update()
         return {name: value.detach() for name, value in losses.items()}
+
+    def _set_rates(self, factor: float | Tensor) -> None:
+        for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
+            group["lr"] = rate * factor
+            if self.replay and "capturable" in group:
+                group["capturable"] = torch.cuda.is_current_stream_capturing()
 
     def _reseed(self, step: int) -> None:
         """Dropout and noise follow from the step, so a checkpoint needs no generator state."""
@@ -99,6 +141,9 @@ class Learner:
 
     @torch.no_grad()
     def held_out_loss(self, batch: Batch) -> float:
+        if self.replay and torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() / 2:
+            self.optimiser.zero_grad()
+            self.replay.release()
         self.network.eval()
         with self.hardware.autocast():
             heads = self.network.forward_scales(batch.image)
@@ -109,16 +154,6 @@ class Learner:
     def is_finite(self) -> bool:
         checks = [t.isfinite().all() for t in self.network.state_dict().values()]
         return bool(torch.stack(checks).all())
-
-
-def _can_compile(device: torch.device) -> bool:
-    """Triton needs a card from Volta on, and a C compiler, which many containers lack."""
-    return (
-        device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (7, 0)
-        and importlib.util.find_spec("triton") is not None
-        and any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang"))
-    )
 
 
 def _start_momentum(optimiser: torch.optim.Optimizer) -> None:

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from autoseg import ranks
+from autoseg.datasets.cases import some
 from autoseg.device import is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.progress import Progress, log
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.data.batches import Batch, Batches
 from autoseg.trainers.engine.checkpoint import Position, load_checkpoint, save_checkpoint
+from autoseg.trainers.engine.clock import Clock
 from autoseg.trainers.engine.journal import Journal
 from autoseg.trainers.engine.learner import Learner
 
@@ -29,6 +31,9 @@ LOG_ROWS = 120  # reading a loss waits for the GPU, so it is done this often and
 LOG_SECONDS = 10
 HELD_OUT_POINTS = 20
 HELD_OUT_STEPS = 10  # the fewest between two points, so that the curve costs little
+# Compiling takes up to two minutes and saves about a third of the rest.
+COMPILE_FROM_SECONDS = 900
+TIMED_STEPS = 50  # after these, the seconds that are left are known well enough
 
 
 @dataclass
@@ -56,14 +61,12 @@ class Loop:
     def _explain(self, error: Exception, step: int) -> str | None:
         """What the user can do about an error of torch's, if anything."""
         if "DataLoader worker" in str(error):
-            cases = ", ".join(self.batches.case_names(step))
+            cases = some(self.batches.case_names(step))
             return (
                 f"A loader worker died near step {step + 1} (cases {cases}): {error} "
                 "Run the same command again; if memory is short, add --set workers=0."
             )
         summary = str(error).partition("\n")[0]
-        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            return f"torch.compile failed: {summary}. Add --set compile=false to the same command."
         settings = self.learner.trainer.settings
         if step == 0 and (settings.patch or settings.batch):
             return (
@@ -77,7 +80,10 @@ class Loop:
         tensorboard = self.learner.trainer.settings.tensorboard
         first = ranks.rank() == 0
         journal = Journal(self.folder, position.step, tensorboard) if first else None
-        began = time.monotonic() - position.seconds
+        clock, first_step = (
+            Clock(self.learner.hardware.device, self.length.seconds or 0),
+            position.step,
+        )
         stream = self.batches.stream(position.step, self.learner.hardware.device, self.workers)
         saved, logged, held = (Position(**vars(position)) for _ in range(3))
         pending: list[dict[str, Tensor]] = []
@@ -93,8 +99,12 @@ class Loop:
                 waited += time.monotonic() - asked
                 pending.append(self.learner.step(batch, position.step, position.done))
                 position.step += 1
-                position.seconds, stop = _agree(time.monotonic() - began, interrupted.is_set())
+                seconds, stop = _agree(clock.tick(), interrupted.is_set())
+                position.seconds += seconds
                 position.done = self._share_done(position)
+                if position.step == first_step + TIMED_STEPS and self._compiling_repays(position):
+                    log.info("Compiling the network, which a run of this length wins back.")
+                    self.learner.compile()
                 save = stop or _due(saved, position, CHECKPOINTS, CHECKPOINT_SECONDS)
                 if save or _due(logged, position, LOG_ROWS, LOG_SECONDS):
                     row = self._means(pending, position) | {"data_seconds": waited}
@@ -115,6 +125,15 @@ class Loop:
             journal.close()
         if stop:
             raise KeyboardInterrupt
+
+    def _compiling_repays(self, position: Position) -> bool:
+        left = position.seconds * (1 - position.done) / position.done
+        undecided = self.learner.trainer.settings.compile is None
+        return (
+            undecided
+            and self.learner.hardware.device.type == "cuda"
+            and left > COMPILE_FROM_SECONDS
+        )
 
     def _share_done(self, position: Position) -> float:
         if self.length.steps:

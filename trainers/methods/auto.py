@@ -31,7 +31,6 @@ SMALL_PARAMETER_BOOST = 8  # the head and the norms must travel far before a rar
 TEACHER_FROM_PASSES = 100
 ALL_FLIPS_FROM_PASSES = 50
 ALL_FLIPS_BELOW_CASES = 100
-TEACHER_FROM_DONE = 0.15  # before this, its guesses are too poor
 SHARPENING = 4  # of the teacher's logits
 LEFT_RIGHT = 2  # among the canonical axes
 TILE_VOXELS, TILE_LOGITS = 2**22, 2**26
@@ -49,6 +48,7 @@ class AutoSettings(Settings):
 class AutoTrainer(Trainer[AutoSettings]):
     settings_type = AutoSettings
     default_budget = Budget(seconds=600)
+    teacher_from = 0.15  # before this, its guesses are too poor
 
     def configure(self) -> Configuration:
         task, shape_at = self.task, self.task.planned.median_shape
@@ -67,9 +67,7 @@ class AutoTrainer(Trainer[AutoSettings]):
         shape = shape_at(spacing)
         patch = self.chosen("patch", sizing.choose_patch(spacing, shape, patch_voxels))
         # Voxels that the patch cannot use go to the batch, unless the user made the patch small.
-        own_patch = self.settings.patch is None and not self.plan.is_fixed(
-            task.configuration, "patch"
-        )
+        own_patch = not self.is_fixed("patch")
         batch = max(fewest, int(step_voxels / math.prod(patch))) if own_patch else fewest
         chosen = self.reshaped(
             spacing_mm=spacing, patch=patch, batch=batch, max_levels=sizing.LEVELS
@@ -163,7 +161,7 @@ class AutoTrainer(Trainer[AutoSettings]):
     def step(
         self, student: Student, teacher: Teacher | None, batch: Batch, done: float
     ) -> dict[str, Tensor]:
-        if teacher is None or batch.unlabelled is None or done < TEACHER_FROM_DONE:
+        if teacher is None or batch.unlabelled is None:
             return super().step(student, None, batch, done)
         guessed = probabilities(SHARPENING * teacher(batch.unlabelled)[0], self.labels)
         image, target = paste(batch.image, self.loss.target(batch.label), batch.unlabelled, guessed)

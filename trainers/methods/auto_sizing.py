@@ -12,7 +12,6 @@ Spacing = tuple[float | None, ...]
 
 # A longer run takes more steps and larger ones in equal measure.
 STEP_FLOPS_A_STEP = 7e6
-SHORTEST_STEP_SECONDS = 0.04  # below this, a fast device would only wait for Python
 # Nominal operations a voxel of a training step, at width 16 and for each output.
 VOXEL_FLOPS, OUTPUT_FLOPS = 150e3, 2e3
 WIDE_FROM_FLOPS = 1.5e11
@@ -32,8 +31,9 @@ def step_flops(task: Task) -> float:
     if task.budget.steps:
         return STEP_FLOPS_A_STEP * task.budget.steps
     assert task.budget.seconds
-    balanced = math.sqrt(STEP_FLOPS_A_STEP * task.flops * task.budget.seconds)
-    return max(balanced, SHORTEST_STEP_SECONDS * task.flops)
+    flops, shortest = task.speed
+    balanced = math.sqrt(STEP_FLOPS_A_STEP * flops * task.budget.seconds)
+    return max(balanced, shortest * flops)
 
 
 def choose_width(task: Task) -> int:
@@ -49,7 +49,8 @@ def expected_steps(task: Task, step_voxels: int, width: int) -> float:
     if task.budget.steps:
         return task.budget.steps
     assert task.budget.seconds
-    seconds = max(step_voxels * voxel_flops(task, width) / task.flops, SHORTEST_STEP_SECONDS)
+    flops, shortest = task.speed
+    seconds = max(step_voxels * voxel_flops(task, width) / flops, shortest)
     return task.budget.seconds / seconds
 
 

@@ -12,7 +12,7 @@ from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation, is_flat
 from autoseg.trainers.base import TWO_D, Trainer
 from autoseg.trainers.budget import Budget
-from autoseg.trainers.data.sampling import HostTransform
+from autoseg.trainers.data.intensities import Blur, Contrast, Gamma, Linear, LowResolution, Noise
 from autoseg.trainers.losses import halving
 from autoseg.trainers.settings import Positive, Settings, Share
 
@@ -71,16 +71,23 @@ class nnUNetTrainer(Trainer[nnUNetSettings]):
         depth, *plane = self.configuration.patch
         oblong_slice = depth == 1 and max(plane) > 1.5 * min(plane)
         degrees = 15 if oblong_slice else 180 if self.flat else 30
-        return Augmentation(
-            rotation_chance=0.2, rotation_degrees=degrees, scaling_chance=0.2, scaling=(0.7, 1.4)
+        changes = (
+            Noise(0.1, 0.1),
+            Blur(0.2, (0.5, 1.0), channel_chance=0.5),
+            Linear(0.15, 0.25),
+            Contrast(0.15, (0.75, 1.25)),
+            LowResolution(0.25, (0.5, 1.0), (1, 2) if self.flat else (0, 1, 2), 0.5),
+            Gamma(0.1, (0.7, 1.5), inverted=True),
+            Gamma(0.3, (0.7, 1.5)),
         )
-
-    def host_transform(self) -> HostTransform:
-        # batchgenerators takes a second to import, which other trainers should not pay.
-        from autoseg.trainers.methods.nnunet_intensities import IntensityTransforms
-
-        masked = [index for index, channel in enumerate(self.plan.channels) if channel.masked]
-        return IntensityTransforms(self.flat and self.configuration.patch[0] > 1, masked)
+        return Augmentation(
+            rotation_chance=0.2,
+            rotation_degrees=degrees,
+            scaling_chance=0.2,
+            scaling=(0.7, 1.4),
+            changes=changes,
+            masked=tuple(i for i, channel in enumerate(self.plan.channels) if channel.masked),
+        )
 
     @property
     def flat(self) -> bool:

@@ -73,12 +73,13 @@ class HybridVestibuleTrainer(VestibuleRecipe[HybridSettings]):
         parts, regions = self.settings.parts, self.labels.has_regions
         return {"parts": parts, "slice_axis": self.slice_axis, "regions": regions}
 
-    def begin_step(self, network: Network, done: float) -> None:
+    def begin_step(self, network: Network, done: float) -> Stage:
         assert isinstance(network, HybridVestibule)
         if self.settings.parts == "A" or done < self.settings.planar_until:
             network.enter(Stage.PLANAR)
         else:
             network.enter(Stage.VOLUMETRIC if done < self.settings.frozen_until else Stage.JOINT)
+        return network.stage
 
     def head_weights(self, heads: int) -> Sequence[float]:
         """In the joint stage, A's own loss counts half, as in H-DenseUNet."""
