@@ -95,6 +95,17 @@ def stored_run(
     return stored
 
 
+def stored_cases(folder: Path) -> tuple[list[str], list[str]]:
+    """The cases that the run in `folder` trains on and validates on; none if there is no run."""
+    try:
+        stored = read_record(RunRecord, folder / FILE)
+    except (InputError, FileNotFoundError):
+        return [], []
+    keys = "training case", UNLABELLED, "validation case"
+    labelled, unlabelled, validation = (list(stored.identity.get(key, ())) for key in keys)
+    return labelled + unlabelled * stored.has_teacher, validation
+
+
 def start_afresh(folder: Path, record: RunRecord, overwrite: bool) -> None:
     """The marks of a finished or a stopped run go first, so a kill leaves no mixture of two."""
     for name in (CARD, checkpoint.FILE):
