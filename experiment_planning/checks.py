@@ -1,6 +1,5 @@
 """Faults that show only in the voxels, or only in the data set as a whole."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from autoseg.datasets.cases import Case, some
@@ -25,7 +24,6 @@ def dataset_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
     faults = [
         *_channel_counts(pairs, len(names)),
         *_constant_scans(pairs, dataset),
-        *_identical_scans(pairs),
         *_test_patients(dataset),
     ]
     for index in (index for index, name in enumerate(names) if name == CT):
@@ -92,21 +90,8 @@ def _constant_scans(pairs: Pairs, dataset: Dataset) -> Iterator[str]:
             )
 
 
-def _identical_scans(pairs: Pairs) -> Iterator[str]:
-    copies = defaultdict(list)
-    for case, facts in pairs:
-        copies[facts.digest].append(case)
-    for cases in copies.values():
-        if len(cases) > 1:
-            yield (
-                f"{' and '.join(str(case.images[0]) for case in cases)} hold the same image, so a "
-                "model could be scored on a scan that it has seen. Keep one of them."
-            )
-
-
 def _test_patients(dataset: Dataset) -> Iterator[str]:
-    declared = (dataset.test.keys() & dataset.patients.keys()) - dataset.train.keys()
-    if shared := shared_patients(dataset, dataset.train, declared):
+    if shared := shared_patients(dataset, dataset.train, map(dataset.test_key, dataset.test)):
         yield (
             f'{dataset.folder / "dataset.json"}: by "patients", the training and the test cases '
             f"share a patient: {some(shared)}. Keep all of a patient's scans on one side."

@@ -19,6 +19,7 @@ from autoseg.experiment_planning.fingerprint import (
     survey,
     write_fingerprint,
 )
+from autoseg.experiment_planning.patients import patient_notes, with_patients
 from autoseg.experiment_planning.plan import (
     LEAST_MEMORY_GB,
     MOST_MEMORY_GB,
@@ -75,6 +76,8 @@ def plan_and_preprocess(
         fingerprint = survey(data, known, workers, faults)
         if not overwrite:
             ranks.on_first(lambda: check_source(workspace, data.folder, known, fingerprint))
+        for note in patient_notes(data, fingerprint):
+            log.info(note)
         job = _Job(workspace, data, fingerprint, earlier, options, configurations, overwrite)
         planned = ranks.on_first(lambda: job.plan(faults))
         cases = [*data.train.values(), *data.unlabelled.values()]
@@ -128,8 +131,9 @@ class _Job:
 
     def plan(self, faults: list[str]) -> Planned:
         """Decide everything, and write it only once all of it holds."""
-        dataset, fingerprint, path = self.dataset, self.fingerprint, self.folder / PLANS
-        splits, by_hand, reason = self._checked_splits(faults)
+        fingerprint, path = self.fingerprint, self.folder / PLANS
+        dataset = with_patients(self.dataset, fingerprint)
+        splits, by_hand, reason = self._checked_splits(dataset, faults)
         if self.options.preset:
             raise_faults(list(preset_faults(dataset, fingerprint, self.options.preset)))
         if not self.overwrite:
@@ -156,14 +160,17 @@ class _Job:
         write_report(planned)
         return planned
 
-    def _checked_splits(self, found: list[str]) -> tuple[Splits, bool, str]:
-        """The splits, whether they are a user's, and the reason. Else every fault there is."""
-        dataset, fingerprint, path = self.dataset, self.fingerprint, self.folder / SPLITS
+    def _checked_splits(self, dataset: Dataset, found: list[str]) -> tuple[Splits, bool, str]:
+        """The splits, whether they are a user's, and the reason. Else every fault there is.
+
+        `dataset` also has the patients that were not declared.
+        """
+        fingerprint, path = self.fingerprint, self.folder / SPLITS
         if not fingerprint.cases:
             raise_faults(found)
         transpose, (spacing, _) = choose_transpose(fingerprint), target_spacing(fingerprint)
         pairs = list(fingerprint.paired(dataset))
-        faults = found + dataset_faults(dataset, fingerprint)
+        faults = found + dataset_faults(self.dataset, fingerprint)
         faults += oversized(pairs, transpose, [spacing[axis] for axis in transpose])
         try:
             splits, source, reason = choose_splits(

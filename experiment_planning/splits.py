@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 
 from autoseg.datasets.cases import normal_name, some
 from autoseg.datasets.dataset import Dataset
+from autoseg.datasets.description import CORRECT_PATIENTS
 from autoseg.datasets.workspace import NUMBERED, matching_folders
 from autoseg.errors import InputError
 from autoseg.experiment_planning.presets import HELD_OUT, Preset
@@ -156,9 +157,15 @@ def split_faults(splits: Splits, dataset: Dataset, source: Path, complete: bool)
             if shared := shared_patients(dataset, names, others):
                 faults.append(
                     f'{where} "{key}" and "{other_key}" share a case or a patient: '
-                    f"{some(shared)}. Keep all of a patient's scans on one side."
+                    f"{some(shared)}. Keep all of a patient's scans on one side. {CORRECT_PATIENTS}"
                 )
     return faults
+
+
+def without_test_patients(dataset: Dataset, names: Collection[str]) -> list[str]:
+    """Of labelled or unlabelled cases, those that share no patient with imagesTs."""
+    tested = shared_patients(dataset, names, map(dataset.test_key, dataset.test))
+    return [name for name in names if name not in tested]
 
 
 def shared_patients(dataset: Dataset, names: Iterable[str], others: Iterable[str]) -> set[str]:

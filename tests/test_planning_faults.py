@@ -4,7 +4,6 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from autoseg.errors import InputError
 from autoseg.experiment_planning.run import plan_and_preprocess
 from tests.planning import Project, assert_same_arrays
 from tests.refusal import refused
@@ -27,14 +26,6 @@ def test_one_run_names_every_fault_and_writes_nothing(tmp_path):
     with project.voxels(project.label(3)) as data:
         data[3, 3, 3:5] = 7, 9
     window(project, project.image(4))
-    nib.save(
-        nib.Nifti1Image(nib.load(project.image(5)).get_fdata(), np.diag([1, 1, 2, 1])),
-        project.image(6),
-    )
-    nib.save(
-        nib.Nifti1Image(np.asarray(nib.load(project.label(5)).dataobj), np.diag([1, 1, 2, 1])),
-        project.label(6),
-    )
     for path in (project.image(7), project.label(7)):
         save_nifti(path, np.asarray(nib.load(path).dataobj).T, spacing=(900, 900, 900))
 
@@ -46,32 +37,10 @@ def test_one_run_names_every_fault_and_writes_nothing(tmp_path):
         (project.image(2), "-77"),
         (project.label(3), "[7, 9]", "[0, 1, 2]"),
         ("case_04 (0 to 255)", "case_05 (-1024 to"),
-        (project.image(5), project.image(6), "same image"),
         (project.image(7), "5400 x 18000 x 14400", "limit"),
     ]:
         assert any(all(str(word) in line for word in named) for line in lines), named
     assert not project.folder.exists()
-
-
-@pytest.mark.parametrize(
-    ("original", "copy"),
-    [
-        ("imagesTr/case_01", "imagesUn/extra_00"),
-        ("imagesUn/extra_01", "imagesUn/extra_00"),
-        ("imagesTr/case_01", "imagesTs/test_00"),
-        ("imagesUn/extra_00", "imagesTs/test_00"),
-    ],
-)
-def test_a_copy_of_a_scan_is_refused_even_if_added_after_planning(original, copy, tmp_path):
-    project = Project(tmp_path, cases=3, unlabelled=2, test=1)
-    project.plan()
-    original, copy = (project.raw / f"{name}_0000.nii.gz" for name in (original, copy))
-    copy.write_bytes(original.read_bytes())
-    with pytest.raises(InputError) as caught:
-        project.load()
-    for message in (project.refusal(), str(caught.value)):
-        assert str(original) in message
-        assert str(copy) in message
 
 
 def test_a_windowed_unlabelled_scan_is_refused(tmp_path):

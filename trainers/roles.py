@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from autoseg.datasets.cases import Case, some
+from autoseg.datasets.description import CORRECT_PATIENTS
 from autoseg.errors import InputError
 from autoseg.experiment_planning.facts import CaseFacts
 from autoseg.experiment_planning.planned import Planned
-from autoseg.experiment_planning.splits import Split
+from autoseg.experiment_planning.splits import Split, without_test_patients
 
 Known = tuple[Case, CaseFacts]
 
@@ -42,7 +43,12 @@ def assign_roles(planned: Planned, fold: str, keep_labels: int | None) -> Roles:
         split = Split(train=tuple(known.keys() - tested), val=(), test=tuple(sorted(tested)))
     else:
         split = planned.splits[int(fold)]
-    train = sorted(split.train)
+    train = sorted(without_test_patients(dataset, split.train))
+    if not train:
+        raise InputError(
+            f"Every training case of fold {fold} shares its scan or its patient with a case in "
+            f"{dataset.folder / 'imagesTs'}. Remove those test cases. {CORRECT_PATIENTS}"
+        )
     kept = _keep(train, keep_labels)
     if not any(sum(known[name][1].voxels.values()) for name in kept):
         raise InputError(
@@ -54,7 +60,7 @@ def assign_roles(planned: Planned, fold: str, keep_labels: int | None) -> Roles:
     return Roles(
         [known[name] for name in kept],
         unlabelled + [known[name] for name in sorted(set(train) - set(kept))],
-        [known[name] for name in split.val],
+        [known[name] for name in without_test_patients(dataset, split.val)],
         [known[name] for name in split.test] + test,
     )
 

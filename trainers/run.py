@@ -1,7 +1,7 @@
 """`train`, the function behind autoseg_train."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,25 @@ from typing import Any
 import torch
 
 from autoseg import ranks
+from autoseg.datasets.cases import some
+from autoseg.datasets.dataset import load_dataset
+from autoseg.errors import InputError
 from autoseg.evaluation.evaluate import evaluate_cases
 from autoseg.experiment_planning.planned import load_planned
+from autoseg.experiment_planning.splits import (
+    SPLITS,
+    shared_patients,
+    split_faults,
+    without_test_patients,
+)
 from autoseg.inference.card import ModelCard
 from autoseg.inference.layout import read_card
+from autoseg.progress import log
 from autoseg.trainers import spread
 from autoseg.trainers.fold import Fold
-from autoseg.trainers.identity import end_command
+from autoseg.trainers.identity import end_command, stored_cases
 from autoseg.trainers.request import Request, make_request
+from autoseg.trainers.roles import assign_roles, cases
 from autoseg.volumes.io import mask_ending
 
 
@@ -85,6 +96,7 @@ def train(
         overwrite=overwrite,
     )
     folds = request.folds(fold)
+    request = _with_patients_apart(request, folds)
     gpus = torch.cuda.device_count() if device in (None, "cuda") and ranks.world_size() == 1 else 0
     if slurm is not None:
         spread.wait_for(spread.submit(request, folds, slurm))
@@ -97,7 +109,7 @@ def train(
     folders = {each: run / f"fold_{each}" for each in folds}
     cards = {each: read_card(folder) for each, folder in folders.items()}
     folder = run if fold == "cv" else folders[str(fold)]
-    if fold == "all" or not any(request.planned.splits[int(each)].val for each in folds):
+    if all(card.scores.get("dice") is None for card in cards.values()):
         dice, report = None, None
     elif fold == "cv":
         dice = ranks.on_first(partial(_sum_up, request, folds))
@@ -108,12 +120,33 @@ def train(
     return Trained(folder, cards, dice, report)
 
 
+def _with_patients_apart(request: Request, folds: Sequence[str]) -> Request:
+    """Refuse splits that part a patient's scans. Only a run that was begun so may carry on."""
+    planned, dataset = request.planned, request.planned.dataset
+    tested = [*map(dataset.test_key, dataset.test)]
+    for fold in () if request.overwrite else folds:
+        trained, validated = stored_cases(folder := request.run_folder() / f"fold_{fold}")
+        if shared := shared_patients(dataset, trained, [*validated, *tested]):
+            log.warning(
+                f"{folder} was begun with a patient on both sides, so its scores are too high: "
+                f"{some(shared, 4)}. For sound ones, plan and train again with --overwrite."
+            )
+            return replace(request, planned=replace(planned, dataset=load_dataset(dataset.folder)))
+    if folds != ["all"]:
+        faults = split_faults(planned.splits, dataset, planned.folder / SPLITS, complete=True)
+        if faults:
+            raise InputError(f"{faults[0]} autoseg_plan_and_preprocess draws the folds anew.")
+    if out := dataset.train.keys() - without_test_patients(dataset, dataset.train):
+        log.info(f"Left out, since a test case has the same scan or patient: {some(out)}.")
+    return request
+
+
 def _sum_up(request: Request, folds: Sequence[str]) -> float | None:
     planned, run = request.planned, request.run_folder()
     held_out = {
-        planned.dataset.train[name]: run / f"fold_{fold}" / "validation"
+        case: run / f"fold_{fold}" / "validation"
         for fold in folds
-        for name in planned.splits[int(fold)].val
+        for case in cases(assign_roles(planned, fold, request.labelled).validation)
     }
     masks = {c.name: at / f"{c.name}{mask_ending(c.images[0])}" for c, at in held_out.items()}
     title = f"{planned.plan.dataset}: {run.name}, {len(folds)} folds"

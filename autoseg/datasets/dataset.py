@@ -1,6 +1,7 @@
 """A raw data set in nnU-Net's layout or the Decathlon's. No voxel is read here."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +46,10 @@ class Dataset:
     patients: dict[str, str]  # by case; a case that is not listed is a patient of its own
     strata: dict[str, str]
 
+    def test_key(self, name: str) -> str:
+        """What `patients` calls a test case, whose name may be another case's too."""
+        return f"imagesTs/{name}" if name in self.train or name in self.unlabelled else name
+
 
 def load_dataset(folder: Path, faults: list[str] | None = None) -> Dataset:
     """With `faults`, a faulty case is added there and left out, so that one run can list all."""
@@ -83,9 +88,12 @@ def load_dataset(folder: Path, faults: list[str] | None = None) -> Dataset:
             f'{path}: "numTraining" is {description.numTraining}, but there are {len(train)} '
             "training cases. Add those that are missing, or correct the number."
         )
+    declared = description.patients
+    if isinstance(declared, str):
+        declared = _by_pattern(declared, [*train, *unlabelled, *test], path)
     patients, strata = (
         {normal_name(case): group for case, group in groups.items()}
-        for groups in (description.patients, description.strata)
+        for groups in (declared, description.strata)
     )
     for key, groups in (("patients", patients), ("strata", strata)):
         if all_read and (unknown := sorted(groups.keys() - {*train, *unlabelled, *test})):
@@ -99,6 +107,23 @@ def load_dataset(folder: Path, faults: list[str] | None = None) -> Dataset:
     return Dataset(
         folder.name, folder, channel_names, labels, train, unlabelled, test, patients, strata
     )
+
+
+def _by_pattern(text: str, names: list[str], path: Path) -> dict[str, str]:
+    """A case's patient is what the pattern's first group finds in its name, or the whole match."""
+    advice = 'Write a regular expression that finds the patient in a name, as "^[^_]+" does.'
+    try:
+        pattern = re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f'{path}: "patients" is {text!r}: {error}. {advice}') from None
+    matches = {name: match for name in names if (match := pattern.search(name))}
+    found = {name: part for name, m in matches.items() if (part := m[min(pattern.groups, 1)])}
+    if names and not found:
+        raise InputError(
+            f'{path}: "patients" is {text!r}, which finds nothing in names such as {names[0]}. '
+            f"{advice}"
+        )
+    return found
 
 
 def _check_training_folders(folder: Path) -> None:

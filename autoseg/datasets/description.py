@@ -1,5 +1,6 @@
 """dataset.json, in nnU-Net's spelling or the Decathlon's."""
 
+import difflib
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,21 @@ from autoseg.records import parse, read_json
 from autoseg.volumes.checks import MAX_CHANNELS
 
 Name = Annotated[str, Field(min_length=1)]
+# The keys that autoseg acts on, each with the types of value that a misspelling of it would have.
+KEYS: dict[str, tuple[type, ...]] = {
+    "labels": (dict,),
+    "channel_names": (dict, list),
+    "modality": (dict, list),
+    "regions_class_order": (list,),
+    "numTraining": (int,),
+    "dataset": (),
+    "patients": (dict, str),
+    "strata": (dict,),
+}
+OTHER_WORDS = {"modalities": "modality", "subjects": "patients", "stratum": "strata"}
+CORRECT_PATIENTS = (
+    'If they are different patients, declare "patients" in dataset.json: ".*" makes each case one.'
+)
 
 
 @dataclass(frozen=True)
@@ -31,14 +47,36 @@ class Description:
 
     numTraining: int | None = None
     dataset: dict[str, ListedCase] | str | None = None  # as text, it is only a title
-    patients: dict[str, Name] = field(default_factory=dict)
+    patients: dict[str, Name] | str = field(default_factory=dict)  # as text, a pattern
     strata: dict[str, Name] = field(default_factory=dict)
 
 
 def read_description(path: Path) -> tuple[Description, tuple[str, ...] | None, Labels]:
-    data = read_json(path)
+    data = read_keys(path)
     description = parse(Description, data, path)
     return description, channels_from_json(data, path), labels_from_json(data, path)
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """A dataset.json with the known keys in their usual capitals. A misspelt one is refused."""
+    known = {key.lower(): key for key in KEYS} | OTHER_WORDS
+    data: dict[str, Any] = {}
+    for written, value in parse(dict[str, Any], read_json(path), path).items():
+        key = next((key for key in KEYS if key.lower() == written.lower()), written)
+        if key in data and data[key] != value:
+            raise InputError(
+                f'{path} has the key "{key}" twice, in different capitals, with '
+                f"{reprlib.repr(data[key])} and {reprlib.repr(value)}. Keep one."
+            )
+        data[key] = value
+    for written, value in data.items():
+        for near in difflib.get_close_matches(written.lower(), known, n=1, cutoff=0.8):
+            if (meant := known[near]) not in data and isinstance(value, KEYS[meant]):
+                raise InputError(
+                    f'{path}: "{written}" is not a known key, so it would have no effect. Write '
+                    f'"{meant}", or give it a quite different name if it is only a note.'
+                )
+    return data
 
 
 def channels_from_json(data: dict[str, Any], source: object) -> tuple[str, ...] | None:

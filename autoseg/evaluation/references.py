@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autoseg.datasets.cases import Case, find_masks, list_scans, no_scans, some, stem_of
-from autoseg.datasets.description import labels_from_json
+from autoseg.datasets.description import labels_from_json, read_keys
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError
-from autoseg.records import read_json
 from autoseg.volumes.folders import absolute
 from autoseg.volumes.io import check_exists
 
@@ -54,7 +53,7 @@ def find_labels(reference: Path, given: str | Path | None) -> Labels | None:
     folder = _folder(reference)
     beside = (at / "dataset.json" for at in (folder, folder.parent))
     path = Path(given) if given else next(filter(Path.exists, beside), None)
-    return None if path is None else labels_from_json(read_json(path), path)
+    return None if path is None else labels_from_json(read_keys(path), path)
 
 
 def _folder(reference: Path) -> Path:
