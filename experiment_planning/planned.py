@@ -19,6 +19,7 @@ from autoseg.experiment_planning.fingerprint import (
     survey,
     write_fingerprint,
 )
+from autoseg.experiment_planning.patients import with_patients
 from autoseg.experiment_planning.plan import Configuration, Plan
 from autoseg.experiment_planning.plan_file import OPTIONS, PLANS, baseline, read_plan, settle
 from autoseg.experiment_planning.sizing import Sizer
@@ -27,6 +28,7 @@ from autoseg.experiment_planning.splits import (
     Split,
     Splits,
     read_splits,
+    shared_patients,
     split_faults,
 )
 from autoseg.experiment_planning.workers import Workers
@@ -81,13 +83,10 @@ class Planned:
 
     def unlabelled_for(self, split: Split) -> list[Case]:
         """The unlabelled scans that may train with `split`: none of a patient who is scored."""
-        patients = self.dataset.patients
-        scored = {
-            patients.get(name, name) for name in (*split.val, *split.test, *self.dataset.test)
-        }
-        return [
-            c for name, c in self.dataset.unlabelled.items() if patients.get(name) not in scored
-        ]
+        dataset = self.dataset
+        scored = [*split.val, *split.test, *map(dataset.test_key, dataset.test)]
+        shared = shared_patients(dataset, dataset.unlabelled, scored)
+        return [case for name, case in dataset.unlabelled.items() if name not in shared]
 
 
 def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> Planned:
@@ -116,6 +115,7 @@ def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> P
     raise_faults(list(plan_faults(plan, data, fingerprint, folder / PLANS)))
     if unused := data.train.keys() - {n for s in splits for n in (*s.train, *s.val, *s.test)}:
         log.warning(f"No fold in {folder / SPLITS} has {some(unused)}. Plan again to use them.")
+    data = with_patients(data, fingerprint)
     return Planned(workspace, data, fingerprint, replace(plan, folds=len(splits)), splits)
 
 
