@@ -37,6 +37,7 @@ class CaseFacts(Record):
     intensities: tuple[tuple[float, ...], ...] = ()  # a channel, of the foreground; see SHARES
     voxels: dict[int, int] = field(default_factory=dict)
     components: dict[int, int] = field(default_factory=dict)
+    largest_component: dict[int, int] = field(default_factory=dict)  # in voxels
     extent_mm: dict[int, Triple] = field(default_factory=dict)
     chord_mm: dict[int, Triple] = field(default_factory=dict)  # mean unbroken run: thickness
     centre_mm: dict[int, Triple] = field(default_factory=dict)  # from the middle of the crop
@@ -71,6 +72,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
         )
     found = {value: extent for value, extent in extents(label, values).items() if value != ignore}
     foreground = sum(extent.voxels for extent in found.values())
+    pieces = {v: _component_sizes(label[e.box] == v) for v, e in found.items()}
     spacing = np.array(facts.spacing_mm)
     corner = [b.start - (c.start + c.stop - 1) / 2 for b, c in zip(box, crop, strict=True)]
     return replace(
@@ -78,7 +80,8 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
         label_digest=_content_digest(label[None], np.int32, box),
         intensities=_intensities(image[:, *box], label, ignore, foreground) if found else (),
         voxels={value: extent.voxels for value, extent in found.items()},
-        components={v: components(label[e.box] == v)[1] for v, e in found.items()},
+        components={value: len(sizes) for value, sizes in pieces.items()},
+        largest_component={value: int(sizes.max()) for value, sizes in pieces.items()},
         extent_mm={v: _rounded(spacing * box_shape(e.box)) for v, e in found.items()},
         chord_mm={v: _rounded(spacing * _chords(label[e.box] == v)) for v, e in found.items()},
         centre_mm={v: _rounded(spacing * (e.centre + corner)) for v, e in found.items()},
@@ -91,6 +94,10 @@ def _content_digest(channels: np.ndarray, dtype: type, box: Box) -> str:
         for rows in slabs(channel.shape):
             hasher.update(np.ascontiguousarray(channel[rows], dtype).data)
     return hasher.hexdigest()
+
+
+def _component_sizes(mask: np.ndarray) -> np.ndarray:
+    return np.bincount(components(mask)[0][mask])[1:]
 
 
 def _chords(mask: np.ndarray) -> np.ndarray:
