@@ -19,14 +19,14 @@ from autoseg.inference.tiling import plan_tiles
 FIXED_SECONDS = 0.6
 SECONDS_A_CASE = 0.012
 SECONDS_A_VOXEL = 60e-9  # of the scan
-SECONDS_A_LOGIT = 4e-9  # on the scan's grid, for each way of mirroring
+SECONDS_A_LOGIT = 4e-9  # on the scan's grid
 SLOW_CALL_SECONDS = 1.0  # a call this long is not repeated: its warming up is small beside it
 
 
 def estimate_seconds(
     model: Model, cases: Sequence[CaseFacts], hardware: Hardware
 ) -> tuple[float, float]:
-    """The time of `validate` on these cases: unmirrored, and when it tries mirroring too."""
+    """The time of `validate` on these cases: unmirrored, and mirrored."""
     if not cases:
         return 0.0, 0.0
     stages = [_network_seconds(stage, cases, hardware) for stage in (model, *model.previous)]
@@ -35,7 +35,7 @@ def estimate_seconds(
     export = SECONDS_A_LOGIT * voxels * model.card.labels.outputs * len(stages)
     host = SECONDS_A_CASE * len(cases) + SECONDS_A_VOXEL * voxels
     without = FIXED_SECONDS + host + (plain + export) / ranks.world_size()
-    added = (mirrored + export + host / 3) / ranks.world_size() if model.card.mirror_axes else 0
+    added = (mirrored - plain) / ranks.world_size() if model.card.mirror_axes else 0
     return float(without), float(without + added)
 
 

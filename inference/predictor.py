@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,11 +16,11 @@ from torch import Tensor
 from autoseg.device import Hardware, choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.experiment_planning.preprocess import Placement, place, preprocess, preprocess_labels
-from autoseg.inference.card import Choices, Groups
+from autoseg.inference.card import Choices
 from autoseg.inference.decode import mask_dtype, resample_slabs, to_probabilities, to_values
 from autoseg.inference.model import Model, check_alike, merge_alike, vote
 from autoseg.inference.position import with_position
-from autoseg.inference.postprocess import keep_largest
+from autoseg.inference.postprocess import postprocess
 from autoseg.inference.runner import Runner
 from autoseg.inference.sliding import slide
 from autoseg.inference.tiling import plan_tiles
@@ -38,8 +39,8 @@ class Predictor:
     """Segments scans with one model or an ensemble.
 
     Models that take the same tiles average their logits. Unlike ones average probabilities on the
-    scan's grid, each network counting once. `mirror` and `largest` (the groups of label values
-    that keep only their largest component) default to the models' own choices.
+    scan's grid, each network counting once. `mirror` and `postprocessing` default to the models'
+    own choices.
     """
 
     def __init__(
@@ -48,19 +49,19 @@ class Predictor:
         hardware: Hardware | None = None,
         mirror: bool | None = None,
         *,
-        largest: Groups | None = None,
+        postprocessing: Choices | None = None,
     ) -> None:
         models = merge_alike([models] if isinstance(models, Model) else models)
         check_alike(models)
         self.hardware = hardware or choose_hardware()
         self.labels = models[0].card.labels
         self.channels = len(models[0].card.preprocessing.channels)
-        self.largest = vote(models).keep_largest if largest is None else largest
+        self.postprocessing = postprocessing or vote(models)
         self._members = [_Member(model, self.hardware, mirror) for model in models]
 
     def __str__(self) -> str:
         networks = sum(len(member.runner.networks) for member in self._members)
-        choices = Choices(any(member.mirror for member in self._members), self.largest)
+        choices = replace(self.postprocessing, mirror=any(m.mirror for m in self._members))
         return f"{networks} network{'s' * (networks > 1)} on {self.hardware}, {choices.describe()}"
 
     def is_light(self, volume: Volume) -> bool:
@@ -70,10 +71,11 @@ class Predictor:
 
     def segment(self, image: Any) -> Any:
         """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one like it."""
-        return image_like(self.postprocess(self.raw_mask(as_volume(image))), image)
+        volume = as_volume(image)
+        return image_like(self.postprocess(self.raw_mask(volume), volume), image)
 
-    def postprocess(self, mask: np.ndarray) -> np.ndarray:
-        return keep_largest(mask, self.largest)
+    def postprocess(self, mask: np.ndarray, volume: Volume) -> np.ndarray:
+        return postprocess(mask, self.postprocessing, volume.voxel_ml)
 
     def raw_mask(self, volume: Volume) -> np.ndarray:
         """The label values before postprocessing."""

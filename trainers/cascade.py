@@ -15,11 +15,12 @@ from autoseg.device import Hardware
 from autoseg.experiment_planning.preprocess import preprocess, preprocess_labels
 from autoseg.files import atomic
 from autoseg.inference.card import ModelCard
+from autoseg.inference.choosing import untuned
 from autoseg.inference.folder import load_model
-from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS
+from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS, read_card
 from autoseg.inference.predictor import Predictor
 from autoseg.progress import track
-from autoseg.records import digest
+from autoseg.records import digest, write_json
 from autoseg.volumes.io import read_channels
 
 FOLDER = "coarse"
@@ -27,9 +28,9 @@ FOLDER = "coarse"
 
 def embed_first_stage(source: Path, folder: Path) -> None:
     """Copy it in, so that the model folder stands alone."""
-    for name in (WEIGHTS, CARD):
-        with atomic(folder / PREVIOUS_STAGE / name, durable=True) as partial:
-            shutil.copyfile(source / name, partial)
+    with atomic(folder / PREVIOUS_STAGE / WEIGHTS, durable=True) as partial:
+        shutil.copyfile(source / WEIGHTS, partial)
+    write_json(folder / PREVIOUS_STAGE / CARD, untuned(read_card(source)))
 
 
 def predict_coarse(

@@ -90,7 +90,7 @@ class Fold:
 
     def _validate_again(self) -> None:
         self.roles.check_unseen(load_model(self.folder).card.provenance.trained_on, self.folder)
-        self._validate(try_mirroring=True)
+        self._validate(try_mirroring=False)
 
     def _train(self, parts: Assembly) -> Forecast:
         request, roles, card = self.request, self.roles, parts.card
