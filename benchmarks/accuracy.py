@@ -53,7 +53,7 @@ class Runs:
     def train(
         self, raw: int | Path, trainer: str, name: str, *options: Word, fold: int = 0
     ) -> tuple[Row, float]:
-        """A row, and the Dice with the choices that the validation cases had no say in."""
+        """A row, and its Dice."""
         raw = self.data / FOLDERS[raw] if isinstance(raw, int) else raw
         root, folder = self.work / "accuracy", self.folder(raw, trainer, name, fold)
         configuration = _configuration(trainer)
@@ -66,9 +66,9 @@ class Runs:
             timing.write_text(json.dumps([taken.seconds, taken.peak_gb]))
         card = read_card(folder)
         waiting = data_share(folder)
-        dice, made = card.scores["dice_before_choices"] or 0.0, card.provenance
+        dice, made = card.scores["dice"] or 0.0, card.provenance
         note = (
-            f"Dice {dice:.4f} ({card.scores['dice']:.4f} as validation chose); {made.steps} steps; "
+            f"Dice {dice:.4f}; {made.steps} steps; "
             f"{made.parameters / 1e6:.1f} M parameters; {waiting:.0%} of the loop on data"
         )
         what = f"{raw.name} fold {fold}, {trainer} {configuration} {' '.join(map(str, options))}"

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from autoseg.datasets.cases import some
 from autoseg.datasets.labels import Labels, LabelValue
 from autoseg.experiment_planning.plan import Axis, Preprocessing, Shape
 from autoseg.networks.base import NetworkSpec
@@ -26,11 +27,16 @@ class Choices(Record):
 
     mirror: bool = False
     keep_largest: Groups = ()  # in turn, for the union of each set of values
+    # By label value: components smaller than this go, except the largest.
+    remove_below_ml: tuple[tuple[LabelValue, Annotated[float, Field(ge=0)]], ...] = ()
 
     def describe(self) -> str:
         groups = ", then of ".join("+".join(map(str, group)) for group in self.keep_largest)
-        kept = f"the largest component of label {groups}" if groups else "every component"
-        return f"{'mirroring' if self.mirror else 'no mirroring'}, keeping {kept}"
+        limits = some((f"{value} ({ml:.2g} ml)" for value, ml in self.remove_below_ml), 5)
+        steps = [f"keeping the largest component of label {groups}"] if groups else []
+        steps += [f"removing small stray components of label {limits}"] if limits else []
+        mirroring = "mirroring" if self.mirror else "no mirroring"
+        return ", ".join([mirroring, *(steps or ["keeping every component"])])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +74,7 @@ class ModelCard(Record):
     # elsewhere, so the passes err less alike.
     shift_mirrored: bool = False
     choices: Choices = Choices()
-    choices_before_validation: Choices | None = None  # kept so that validating again starts afresh
+    choices_before_validation: Choices | None = None  # see choosing.untuned
     provenance: Provenance = field(default_factory=Provenance)
     scores: dict[str, float | None] = field(default_factory=dict)
 

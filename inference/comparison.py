@@ -14,6 +14,7 @@ from autoseg.evaluation.standings import Table, tabulate
 from autoseg.evaluation.standings_report import Comparison, write_comparison
 from autoseg.experiment_planning.planned import Planned, load_planned
 from autoseg.files import locked
+from autoseg.inference.choosing import TUNED, is_tuned
 from autoseg.inference.comparison_choice import Chosen, choose
 from autoseg.inference.comparison_figures import draw_figures
 from autoseg.inference.comparison_runs import Run, Scored, find_runs, mean_slices
@@ -112,6 +113,9 @@ def held_out(runs: Sequence[Run], planned: Planned, part: str) -> Contest | None
     notes = list(table.notes)
     if without := [member.run.title for member in every if not member.places]:
         notes.append(f"Left out, for lack of {part} scores: {some(without)}.")
+    tuned = [m.run.title for m in scored if any(map(is_tuned, m.run.cards.values()))]
+    if part == "validation" and tuned:
+        notes.append(f"{some(tuned)}: {TUNED}")
     if part == "test" and any(len(member.run.cards) > 1 for member in scored):
         notes.append("Each case has the mean of its scores under the single folds' models.")
     return Contest(scored, cases, planned, replace(table, notes=notes))

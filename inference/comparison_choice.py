@@ -1,19 +1,18 @@
-"""Choosing the best run or pair of runs, with its mirroring and postprocessing, out of fold."""
+"""Choosing the best run or pair of runs, and whether it mirrors, out of fold."""
 
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from autoseg.datasets.cases import Case
 from autoseg.device import Hardware
 from autoseg.errors import raise_faults
+from autoseg.evaluation.metrics import dice_scores
 from autoseg.evaluation.standings import Table
-from autoseg.inference import choosing
+from autoseg.evaluation.summary import mean_dice
 from autoseg.inference.card import Choices
 from autoseg.inference.comparison_runs import Run, Scored
 from autoseg.inference.folder import load_model
@@ -25,6 +24,8 @@ from autoseg.volumes.volume import Volume
 
 TOP = 3  # runs whose pairs are tried
 REACH = 0.05  # of Dice; a run further behind the best would only drag it down
+SMALL_GAIN = 0.0005  # of Dice; less is noise
+MIRRORING_SECONDS = 5  # a scan; mirroring that would add more is not tried
 
 
 @dataclass(frozen=True)
@@ -35,77 +36,66 @@ class Chosen:
 
 
 @dataclass(frozen=True)
-class _Outcome:
-    choices: Choices
-    dice: float
-    seconds: float  # a scan
-
-
-@dataclass(frozen=True)
 class _Candidate:
     """One run or several. Each case goes to the folds that held it out."""
 
     members: Sequence[Scored]
     cases: Sequence[Case]
     hardware: Hardware
+    known: dict[bool | None, float] = field(default_factory=dict)  # Dice, by mirroring
 
     @property
     def title(self) -> str:
         return " + ".join(member.run.title for member in self.members)
 
-    @cached_property
-    def prior(self) -> Choices:
-        """What most folds chose, each on its own cases."""
-        return vote([load_model(fold) for member in self.members for fold in member.run.cards])
+    def dice(self, mirror: bool | None = None) -> float:
+        """Without `mirror`, the folds follow their own choices."""
+        own = {card.choices.mirror for m in self.members for card in m.run.cards.values()}
+        mirror = None if own == {mirror} else mirror
+        if mirror not in self.known:
+            by_folds = defaultdict(list)
+            for case in self.cases:
+                by_folds[tuple(m.places[case.name].parent for m in self.members)].append(case)
+            scores = []
+            for folds, cases in by_folds.items():
+                predictor = Predictor([load_model(fold) for fold in folds], self.hardware, mirror)
+                scores += _score(predictor, cases, f"{self.title}, {folds[0].name}")
+            self.known[mirror] = mean_dice(scores)
+        return self.known[mirror]
 
-    def attempt(self, mirror: bool) -> _Outcome:
-        by_folds = defaultdict(list)
-        for case in self.cases:
-            by_folds[tuple(m.places[case.name].parent for m in self.members)].append(case)
-        passes = []
-        for folds, cases in by_folds.items():
-            predictor = Predictor([load_model(fold) for fold in folds], self.hardware, mirror)
-            passes += self._predict(predictor, cases, f"{self.title}, {folds[0].name}")
-        seconds, trials = zip(*passes, strict=True)
-        largest, dice = choosing.choose_largest(trials, predictor.labels, self.prior.keep_largest)
-        return _Outcome(Choices(mirror, largest), dice, float(np.mean(seconds)))
+    def choices(self) -> Choices | None:
+        """The folds' own, with mirroring as the cases favour. None if that was not tried."""
+        folds = {fold: card for m in self.members for fold, card in m.run.cards.items()}
+        added = max(
+            (card.scores.get("seconds_per_volume") or 0)
+            * (2 ** len(card.mirror_axes) - 1)
+            * (not card.choices.mirror)
+            for card in folds.values()
+        )
+        if added > MIRRORING_SECONDS or not any(card.mirror_axes for card in folds.values()):
+            return None
+        own = vote([load_model(fold) for fold in folds])
+        gain = self.dice(mirror=True) - self.dice(mirror=False)
+        return replace(own, mirror=gain > (0 if own.mirror else SMALL_GAIN))
 
-    def settle(self, first: _Outcome) -> _Outcome:
-        """`first`, or the other way of mirroring if that is the better buy."""
-        if not any(card.mirror_axes for m in self.members for card in m.run.cards.values()):
-            return first
-        ways = {way.choices.mirror: way for way in (first, self.attempt(not first.choices.mirror))}
-        gain, added = ways[True].dice - ways[False].dice, ways[True].seconds - ways[False].seconds
-        return ways[choosing.is_mirroring_worthwhile(gain, added, self.prior.mirror)]
 
-    def _predict(
-        self, predictor: Predictor, cases: Sequence[Case], title: str
-    ) -> list[tuple[float, choosing.Trial]]:
-        prior = self.prior.keep_largest
+def _score(predictor: Predictor, cases: Sequence[Case], title: str) -> list[np.ndarray]:
+    def read(case: Case) -> Volume:
+        return read_channels(case.images, predictor.channels)
 
-        def read(case: Case) -> Volume:
-            return read_channels(case.images, predictor.channels)
+    def judge(case: Case, volume: Volume, mask: np.ndarray) -> np.ndarray:
+        assert case.label is not None
+        return dice_scores(read_labels(case.label, volume).data[0], mask, predictor.labels)
 
-        def work(volume: Volume) -> tuple[np.ndarray, float]:
-            began = time.perf_counter()
-            return predictor.raw_mask(volume), time.perf_counter() - began
-
-        def judge(
-            case: Case, volume: Volume, made: tuple[np.ndarray, float]
-        ) -> tuple[float, choosing.Trial]:
-            assert case.label is not None
-            reference = read_labels(case.label, volume).data[0]
-            return made[1], choosing.try_postprocessing(reference, made[0], predictor.labels, prior)
-
-        passes, faults = run_cases(cases, read, work, judge, title)
-        raise_faults(faults)
-        return passes
+    scores, faults = run_cases(cases, read, predictor.segment, judge, title)
+    raise_faults(faults)
+    return scores
 
 
 def choose(
     scored: Sequence[Scored], table: Table, cases: Mapping[str, Case], hardware: Hardware
 ) -> Chosen:
-    """`table` compares `scored`. What a run's own validation settled is not predicted again."""
+    """`table` compares `scored`. The Dice of a choice made here is not reported."""
     by_title = {member.run.title: member for member in scored}
     best, best_dice = by_title[table.ranked[0].method], table.ranked[0].metrics["dice"].mean
     near = [r for r in table.ranked[:TOP] if r.metrics["dice"].mean >= best_dice - REACH]
@@ -116,18 +106,8 @@ def choose(
         for pair in itertools.combinations([by_title[row.method] for row in near], 2)
         if len(pair[0].run.cards) == len(pair[1].run.cards)
     ]
-    tried = [(pair, pair.attempt(pair.prior.mirror)) for pair in pairs]
-    reasons = [f"The ensemble {pair.title} has Dice {found.dice:.4f}." for pair, found in tried]
-    if better := [item for item in tried if item[1].dice > best_dice + choosing.SMALL_GAIN]:
-        winner, outcome = max(better, key=lambda item: item[1].dice)
-    else:
-        winner = _Candidate([best], [cases[name] for name in best.places], hardware)
-        if len({card.choices for card in best.run.cards.values()}) == 1:
-            return Chosen([best.run], winner.prior, reasons)
-        outcome = winner.attempt(winner.prior.mirror)
-    outcome = winner.settle(outcome)
-    reasons.append(
-        f"With choices made on all its {len(winner.cases)} cases, {winner.title} has Dice "
-        f"{outcome.dice:.4f}. Those cases picked it, so that figure is a little high."
-    )
-    return Chosen([member.run for member in winner.members], outcome.choices, reasons)
+    reasons = [f"The ensemble {pair.title} has Dice {pair.dice():.4f}." for pair in pairs]
+    better = [pair for pair in pairs if pair.dice() > best_dice + SMALL_GAIN]
+    alone = _Candidate([best], common, hardware, {None: best_dice})
+    winner = max(better, key=_Candidate.dice, default=alone)
+    return Chosen([member.run for member in winner.members], winner.choices(), reasons)

@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from autoseg.datasets.cases import some
 from autoseg.errors import InputError
 from autoseg.inference.card import ModelCard
+from autoseg.progress import log
 from autoseg.records import read_record
 
 CARD = "model.json"
@@ -13,7 +15,9 @@ WEIGHTS = "weights.safetensors"
 TEACHER = "teacher.safetensors"
 PREVIOUS_STAGE = "previous_stage"
 
-Folds = Sequence[str | int] | None  # numbers or "all"; None for every finished one
+TRIAL_SHARE = 2 / 3  # of a run's most steps; a fold with fewer was only a trial
+
+Folds = Sequence[str | int] | None  # numbers or "all"; None for the default ones
 
 
 def read_card(folder: str | Path) -> ModelCard:
@@ -36,28 +40,55 @@ def inside(path: Path, root: Path) -> Path:
 
 def finished_folds(run: Path, marker: str = CARD) -> list[Path]:
     """Every numbered fold that holds the file `marker`, else fold_all if it does."""
-    found = {
-        path.parent.name.removeprefix("fold_"): path.parent for path in run.glob(f"fold_*/{marker}")
-    }
-    numbered = sorted((name for name in found if re.fullmatch("[0-9]+", name)), key=int)
-    return [found[name] for name in numbered or ["all"] if name in found]
+    return _numbered_else_all(_folds(run, marker))
+
+
+def default_folds(run: Path, marker: str = CARD) -> list[Path]:
+    """As `finished_folds`, but without short trials beside a longer training."""
+    folds = _folds(run, marker)
+    if marker == CARD and len(folds) > 1:
+        made = {fold: read_card(fold).provenance for fold in folds}
+        longest = max(made.values(), key=lambda each: each.steps)
+        # In the same --time, a slower machine takes fewer steps. That makes no trial.
+        length = longest.settings.get("length", object())
+        folds = [
+            fold
+            for fold, each in made.items()
+            if each.steps >= TRIAL_SHARE * longest.steps or each.settings.get("length") == length
+        ]
+    return _numbered_else_all(folds)
+
+
+def _folds(run: Path, marker: str) -> list[Path]:
+    folders = (path.parent for path in run.glob(f"fold_*/{marker}"))
+    return [folder for folder in folders if re.fullmatch("fold_([0-9]+|all)", folder.name)]
+
+
+def _numbered_else_all(folds: list[Path]) -> list[Path]:
+    numbered = [fold for fold in folds if fold.name != "fold_all"]
+    return sorted(numbered, key=lambda fold: int(fold.name.removeprefix("fold_"))) or folds
 
 
 def choose_folds(folder: Path, folds: Folds, marker: str) -> list[Path]:
-    """`folder` if it is one fold, else those named, else the finished ones."""
+    """`folder` if it is one fold, else those named, else the default ones."""
     if not folder.is_dir():
         raise InputError(f"The model {folder} is not a folder. Name a run's folder or a fold's.")
     if (folder / marker).exists():
         if folds and {f"fold_{fold}" for fold in folds} != {folder.resolve().name}:
             raise InputError(f"{folder} is one fold already. Leave out -f, or name its parent.")
         return [folder]
-    finished = finished_folds(folder, marker)
-    chosen = [folder / f"fold_{fold}" for fold in dict.fromkeys(folds or ())] or finished
+    named = [folder / f"fold_{fold}" for fold in dict.fromkeys(folds or ())]
+    chosen = named or default_folds(folder, marker)
     missing = [fold for fold in chosen if not (fold / marker).exists()]
     if missing or not chosen:
-        others = ", ".join(fold.name for fold in finished) or "none"
+        others = ", ".join(sorted(fold.name for fold in _folds(folder, marker))) or "none"
         raise InputError(
             f"{missing[0] if missing else folder} holds no finished model: it has no {marker}. "
             f"Finished folds there: {others}. Finish the training, or name another model or fold."
+        )
+    if not named and (trials := sorted({*finished_folds(folder, marker)} - {*chosen})):
+        log.info(
+            f"Leaving out {some(fold.name for fold in trials)} of {folder}: "
+            f"{some(fold.name for fold in chosen)} trained for longer. -f names the folds to use."
         )
     return chosen

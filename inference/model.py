@@ -57,7 +57,11 @@ def vote(models: Sequence[Model]) -> Choices:
     groups: Groups = tuple(group for group, count in counts.items() if 2 * count > len(ballots))
     if any(ballot.keep_largest != groups for ballot in ballots):
         groups = tuple(sorted(groups, key=len, reverse=True))  # a union goes before its members
-    return Choices(2 * sum(ballot.mirror for ballot in ballots) > len(ballots), groups)
+    # What one network's training labels show to be real is real, so the smallest limit holds.
+    limits = [dict(ballot.remove_below_ml) for ballot in ballots]
+    smallest = ((value, min(limit.get(value, 0) for limit in limits)) for value in limits[0])
+    mirror = 2 * sum(ballot.mirror for ballot in ballots) > len(ballots)
+    return Choices(mirror, groups, tuple((value, ml) for value, ml in smallest if ml))
 
 
 def check_alike(models: Sequence[Model]) -> None:

@@ -1,38 +1,38 @@
-"""Connected components: keeping the largest, and telling whether there are several."""
+"""Erasing the connected components that a model's choices rule out."""
+
+import math
 
 import numpy as np
 
 from autoseg.evaluation.masks import select
-from autoseg.inference.card import Groups
-from autoseg.volumes.boxes import Box, bounding_box
+from autoseg.inference.card import Choices, Groups
+from autoseg.volumes.boxes import bounding_box
 from autoseg.volumes.label_maps import components
 
-SPECK_SHARE = 0.02  # of the largest component; anything smaller is a slip of the pen
+
+def postprocess(mask: np.ndarray, choices: Choices, voxel_ml: float) -> np.ndarray:
+    mask = keep_largest(mask, choices.keep_largest)
+    return _erase(mask, [((value,), ml / voxel_ml) for value, ml in choices.remove_below_ml])
 
 
 def keep_largest(mask: np.ndarray, groups: Groups) -> np.ndarray:
     """For each group of values in turn, erase all but the largest 26-connected component."""
-    if not groups:
+    return _erase(mask, [(group, math.inf) for group in groups])
+
+
+def _erase(mask: np.ndarray, limits: list[tuple[tuple[int, ...], float]]) -> np.ndarray:
+    """Of each group of values, the components under its limit in voxels, but never the largest."""
+    if not limits:
         return mask
     mask = mask.copy()
     foreground = mask[bounding_box(mask)]
-    for group in groups:
-        box, numbers, sizes = _components(foreground, group)
-        if len(sizes) > 1:
+    for group, limit in limits:
+        inside = select(foreground, group)
+        box = bounding_box(inside)
+        numbers, count = components(inside[box])
+        if count > 1:
+            sizes = np.bincount(numbers[inside[box]])[1:]
             # Equals all stay, or the result would depend on the order of the stored axes.
-            erased = np.concatenate([[False], sizes < sizes.max()])
+            erased = np.concatenate([[False], sizes < min(sizes.max(), limit)])
             foreground[box][erased[numbers]] = 0
     return mask
-
-
-def has_several_components(mask: np.ndarray, group: tuple[int, ...]) -> bool:
-    sizes = _components(mask, group)[2]
-    return len(sizes) > 1 and np.sort(sizes)[-2] > SPECK_SHARE * sizes.max()
-
-
-def _components(mask: np.ndarray, group: tuple[int, ...]) -> tuple[Box, np.ndarray, np.ndarray]:
-    """The box around a group's voxels, their components within it, and the components' sizes."""
-    inside = select(mask, group)
-    box = bounding_box(inside)
-    numbers, _ = components(inside[box])
-    return box, numbers, np.bincount(numbers[inside[box]])[1:]

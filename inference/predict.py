@@ -16,7 +16,7 @@ from autoseg.errors import InputError, raise_faults
 from autoseg.evaluation.tables import write_csv
 from autoseg.evaluation.volumes import structure_volumes
 from autoseg.files import file_digest, locked
-from autoseg.inference.card import MAX_OVERLAP
+from autoseg.inference.card import MAX_OVERLAP, Choices
 from autoseg.inference.folder import load_models
 from autoseg.inference.layout import Folds
 from autoseg.inference.model import Model, identity
@@ -72,8 +72,8 @@ def predict(
     loaded = [_adjusted(model, overlap) for model in loaded]
     recorded = selection.choices
     mirror = recorded.mirror if tta is None and recorded else tta
-    largest = (recorded.keep_largest if recorded else None) if postprocess else ()
-    predictor = Predictor(loaded, hardware, mirror, largest=largest)
+    postprocessing = recorded if postprocess else Choices()
+    predictor = Predictor(loaded, hardware, mirror, postprocessing=postprocessing)
     log.info(f"Model: {' + '.join(map(str, selection.runs))} ({selection.reason})")
     log.info(f"Predicting with {predictor}")
 
@@ -82,7 +82,8 @@ def predict(
     if not found:
         raise_faults(misnamed)
     outputs = plan_outputs(Path(images), found, Path(output), dicom_seg)
-    made_by = digest([__version__, [identity(model) for model in loaded], mirror, str(predictor)])
+    options = mirror, postprocessing, str(predictor)
+    made_by = digest([__version__, [identity(model) for model in loaded], options])
     stages = _Stages(predictor, outputs.receipts, made_by, probabilities, overwrite)
     raise_faults([*misnamed, *_run(outputs, stages)])
     return {job.case: job.mask for job in outputs.jobs}
@@ -141,7 +142,7 @@ class _Stages:
         """Whether there was anything to write."""
         if result is None:
             return False
-        mask, probabilities = self.predictor.postprocess(result[0]), result[1]
+        mask, probabilities = self.predictor.postprocess(result[0], scan.volume), result[1]
         if probabilities is not None:
             save = partial(np.savez, probabilities=probabilities)
             self.receipts.write(job.probabilities, scan.source, save)

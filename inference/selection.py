@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Literal
+
+import numpy as np
 
 from autoseg.datasets.workspace import Workspace
 from autoseg.errors import InputError
+from autoseg.evaluation.scores import METRICS_FILE, read_scores
+from autoseg.evaluation.summary import by_case, mean_dice
 from autoseg.experiment_planning.plan import configuration_name
 from autoseg.files import file_digest
 from autoseg.inference.card import Choices
-from autoseg.inference.layout import CARD, Folds, finished_folds, read_card
+from autoseg.inference.layout import CARD, Folds, default_folds, finished_folds, read_card
 from autoseg.progress import log
 from autoseg.records import Record, digest, read_record, write_json
 
 BEST = "best.json"
+FAR_LONGER = 3  # times the training time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +54,7 @@ def select(
     name: str | None = None,
     folds: Folds = None,
 ) -> Selection:
-    """The only run that fits, else the one that a comparison recorded, else the best validated."""
+    """Of the runs that fit: what a comparison recorded, else the only one, else the best."""
     where = workspace.root / "results"
     if dataset is not None:
         where = workspace.results(workspace.name_of(dataset))
@@ -65,10 +69,10 @@ def select(
         raise InputError(f"No finished model fits those options. Choose from:{_listing(every)}")
     if len({run.parent for run in runs}) > 1:
         raise InputError(f"There are models of several data sets. Choose with -d:{_listing(runs)}")
+    if not folds and (recorded := _recorded(runs[0].parent)) and {*recorded.runs} <= {*runs}:
+        return recorded
     if len(runs) == 1:
         return Selection(runs, None, "the only model" + ("" if runs == every else " that fits"))
-    if not any((configuration, trainer, name, folds)) and (recorded := _recorded(runs[0].parent)):
-        return recorded
     return _best_validated(runs)
 
 
@@ -109,23 +113,37 @@ def _recorded(results: Path) -> Selection | None:
 
 
 def _best_validated(runs: Sequence[Path]) -> Selection:
-    """Folds differ in difficulty, so runs are ranked only on the folds that all of them have."""
-    scores = {run: found for run in runs if (found := _dice_by_fold(run))}
+    """Cases differ in difficulty, so runs are ranked only on the cases that all of them have."""
+    scores = {run: found for run in runs if (found := _dice_by_case(run))}
     shared = set.intersection(*map(set, scores.values())) if scores else set()
     if not shared:
         raise InputError(
-            "These models were not validated on a common fold, so none is known to be the best. "
-            f"Choose one with -m:{_listing(runs)}"
+            "These models were not validated on a common fold or case, so none is known to be the "
+            f"best. Choose one with -m:{_listing(runs)}"
         )
-    means = {run: fmean(dice[fold] for fold in shared) for run, dice in scores.items()}
+    means = {run: mean_dice(dice[case] for case in shared) for run, dice in scores.items()}
     best = max(means, key=means.__getitem__)
-    on = ", ".join(sorted(shared))
-    return Selection([best], None, f"the best of {len(means)} with Dice {means[best]:.4f} on {on}")
+    # No score speaks for a fold_all, so a short trial of another run would hide it.
+    cards = {run: read_card(default_folds(run)[0]) for run in runs}
+    unscored = [run for run in runs if cards[run].scores.get("dice") is None]
+    longest = max([best, *unscored], key=lambda run: cards[run].provenance.seconds)
+    if cards[longest].provenance.seconds > FAR_LONGER * cards[best].provenance.seconds:
+        return Selection([longest], None, f"not validated, but trained far longer than {best.name}")
+    return Selection([best], None, f"the best of {len(means)}, with Dice {means[best]:.4f}")
 
 
-def _dice_by_fold(run: Path) -> dict[str, float]:
-    scores = {fold.name: read_card(fold).scores.get("dice") for fold in finished_folds(run)}
-    return {fold: dice for fold, dice in scores.items() if dice is not None}
+def _dice_by_case(run: Path) -> dict[str, np.ndarray]:
+    """Of each structure. A fold that was copied without its validation/ counts as one case."""
+    found = {}
+    for fold in finished_folds(run):
+        if (dice := read_card(fold).scores.get("dice")) is None:
+            continue
+        if (path := fold / "validation" / METRICS_FILE).exists():
+            for case, scores in by_case(read_scores(path)).items():
+                found[case] = np.array([score.dice for score in scores])
+        else:
+            found[fold.name] = np.array([dice])
+    return found
 
 
 def _listing(runs: Sequence[Path]) -> str:

@@ -7,20 +7,22 @@ import pytest
 import safetensors.torch
 
 from autoseg.cli.compare import main
+from autoseg.cli.predict import main as predict_main
+from autoseg.datasets.workspace import Workspace
 from autoseg.device import choose_hardware
 from autoseg.errors import InputError
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.experiment_planning.run import plan_and_preprocess
-from autoseg.inference.card import Choices
 from autoseg.inference.comparison import compare
 from autoseg.inference.folder import read_card
 from autoseg.inference.predict import predict
+from autoseg.inference.selection import select
 from autoseg.inference.validation import validate
 from autoseg.records import write_json
 from tests.browser import open_page
 from tests.synthetic import make_dataset, save_nifti
 from tests.test_evaluate import rows_of, voxels
-from tests.toy_models import copy_stored_model
+from tests.toy_models import CPU, copy_stored_model, edit_json
 
 # Added to the background's logit in each fold. The first two runs err in opposite directions, so
 # together they are better than either, but only if each case goes to the same fold of both.
@@ -97,15 +99,14 @@ def test_tables_figures_and_the_recorded_ensemble(root, capsys):
 
     best = json.loads((results / "best.json").read_text())
     assert sorted(best["runs"]) == ["eager", "shy"]
-    out_of_fold, mirror = [], best["choices"]["mirror"]
+    out_of_fold = []
     for number, split in enumerate(load_planned(1, root).splits):
         folds = [results / run / f"fold_{number}" for run in best["runs"]]
-        masks = predict(
-            raw / "imagesTr", root / f"out{number}", models=folds, tta=mirror, device="cpu"
-        )
+        masks = predict(raw / "imagesTr", root / f"out{number}", models=folds, device="cpu")
         out_of_fold += [masks[name] for name in split.val]
     dice = case_dice(raw / "labelsTr", out_of_fold).mean()
-    assert f"has Dice {dice:.4f}. Those cases" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert said.count("has Dice") == 1 and f"has Dice {dice:.4f}." in said
 
     with open_page(results / "comparison/comparison.html") as page:
         assert page.locator("img").count() == len(list(results.glob("comparison/*.png"))) == 3
@@ -113,17 +114,45 @@ def test_tables_figures_and_the_recorded_ensemble(root, capsys):
         assert page.inner_text("td") == "wild"
 
 
-def test_folds_that_disagree_choose_again_on_all_their_cases(root, no_figures):
-    """Keeping the largest piece of all foreground would erase one of the two blobs."""
-    for number, mirror in enumerate((False, True)):
-        fold = root / RESULTS / f"shy/fold_{number}"
-        write_json(
-            fold / "model.json", replace(read_card(fold), choices=Choices(mirror, ((1, 2),)))
-        )
-    compare(1, root=root, methods=["shy"], device="cpu")
-    best = json.loads((root / RESULTS / "best.json").read_text())
-    assert best["runs"] == ["shy"]
-    assert [1, 2] not in best["choices"]["keep_largest"]
+@pytest.mark.parametrize("method", ["eager", "shy"])
+def test_prediction_mirrors_if_the_comparison_of_one_run_found_that_better(
+    method, root, no_figures, capsys
+):
+    for other in BIASES.keys() - {method}:
+        shutil.rmtree(root / RESULTS / other)
+    raw, dice = root / "raw/Dataset001_Blobs", {}
+    for mirror in (False, True):
+        out_of_fold = []
+        for number, split in enumerate(load_planned(1, root).splits):
+            fold, output = root / RESULTS / method / f"fold_{number}", root / f"{mirror}{number}"
+            edit_json(fold / "model.json", "scores.seconds_per_volume", 0.1)
+            masks = predict(raw / "imagesTr", output, models=fold, tta=mirror)
+            out_of_fold += [masks[name] for name in split.val]
+        dice[mirror] = case_dice(raw / "labelsTr", out_of_fold).mean()
+    compare(1, root=root)
+    assert predict_main(["-i", f"{raw}/imagesTs", "-o", f"{root}/out", "--root", str(root)]) == 0
+    said = capsys.readouterr().out
+    assert "as autoseg_compare chose" in said
+    assert ("no mirroring" in said) == (dice[True] - dice[False] <= 0.0005)
+
+
+def test_prediction_ranks_runs_on_equal_cases_whatever_their_folds_are_called(root):
+    results = root / RESULTS
+    for fold in (*results.glob("shy/*"), results / "eager/fold_1", results / "wild/fold_1"):
+        shutil.rmtree(fold)
+    (results / "wild/fold_0").rename(results / "wild/fold_1")
+    assert select(Workspace.at(root)).runs == [results / "eager"]
+    (results / "wild/fold_1").rename(results / "wild/fold_0")
+    shutil.rmtree(results / "wild/fold_0/validation")
+    validate(
+        results / "wild/fold_0",
+        [*load_planned(1, root).dataset.test.values()],
+        [],
+        CPU,
+        try_mirroring=False,
+    )
+    with pytest.raises(InputError, match="not validated on a common"):
+        select(Workspace.at(root))
 
 
 def test_only_common_cases_count_and_that_is_said(root, no_figures):

@@ -208,10 +208,10 @@ def test_names_stay_text_in_volumes_csv(folder):
     assert (volumes()[0]["case"], volumes()[0]["name"]) == ("'=2+2", "'=1+1")
 
 
-def add_run(trainer, dice_by_fold, dataset="Dataset001_Blobs"):
+def add_run(trainer, dice_by_fold, dataset="Dataset001_Blobs", **length):
     path = Path("results", dataset, f"{trainer}_3d").absolute()
     for fold, dice in dice_by_fold.items():
-        made = replace(read_card(MODEL).provenance, trainer=trainer, fold=str(fold))
+        made = replace(read_card(MODEL).provenance, trainer=trainer, fold=str(fold), **length)
         copy_stored_model(path / f"fold_{fold}", provenance=made, scores={"dice": dice})
     return path
 
@@ -239,6 +239,22 @@ def test_the_workspace_gives_its_only_its_best_or_its_recorded_model(capsys):
     assert "common fold" in said(code=1)
     add_run("Auto", {0: 0.9}, "Dataset002_Other")
     assert "several data sets" in said(code=1)
+
+
+def test_a_short_trial_does_not_hide_a_long_training(capsys):
+    def taken(*words):
+        assert run(*words, i="in/b.nii", m=None) == 0
+        return capsys.readouterr().out
+
+    add_run("Auto", {0: 0.7}, steps=300, seconds=120, settings={"length": "2m"})
+    add_run("Auto", {"all": None}, steps=9000, seconds=7200, settings={"length": "2h"})
+    assert "Leaving out fold_0" in taken() and "fold_all trained for longer" in taken()
+    assert "Leaving out" not in taken("-f", "0")
+    add_run("Auto", {1: 0.9}, steps=9000, seconds=7200, settings={"length": "2h"})
+    add_run("Auto", {2: 0.9}, steps=4000, seconds=7200, settings={"length": "2h"})
+    assert "fold_1, fold_2 trained for longer" in taken()
+    add_run("UNet", {"all": None}, seconds=86400)
+    assert "UNet_3d (not validated, but trained far longer" in taken()
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")

@@ -21,6 +21,7 @@ from autoseg.experiment_planning.splits import (
     without_test_patients,
 )
 from autoseg.inference.card import ModelCard
+from autoseg.inference.choosing import TUNED, is_tuned
 from autoseg.inference.layout import read_card
 from autoseg.progress import log
 from autoseg.trainers import spread
@@ -39,17 +40,15 @@ class Trained:
     report: Path | None
 
     def describe(self) -> str:
-        titles = {
-            "dice": "validation Dice",
-            "dice_before_choices": "before these cases chose mirroring and postprocessing",
-            "test_dice": "test Dice",
-        }
+        titles = {"dice": "validation Dice", "test_dice": "test Dice"}
         lines = []
         for fold, card in self.cards.items():
             scores = [
                 f"{t} {s:.4f}" for k, t in titles.items() if (s := card.scores.get(k)) is not None
             ]
             lines.append(f"Fold {fold}: {', '.join(scores) or 'no cases were held out'}.")
+        if any(map(is_tuned, self.cards.values())):
+            lines.append(TUNED)
         if len(self.cards) > 1 and self.dice is not None:
             lines.append(f"Cross-validation Dice {self.dice:.4f}.")
         return "\n".join(lines + ([f"Report: {self.report}"] if self.report else []))

@@ -30,10 +30,10 @@ def _parser() -> argparse.ArgumentParser:
     add("-c", "--configuration", help="3d, 2d, 3d_lowres or 3d_cascade")
     add("-tr", "--trainer", help="such as Auto or DM2T")
     add("--name", help="the --name that the run was trained with")
-    add("-f", "--folds", nargs="+", help="numbers, or all (default: every finished fold)")
+    add("-f", "--folds", nargs="+", help="numbers, or all (default: every fold but short trials)")
     add("-chk", dest="checkpoint", help="of an nnU-Net model (default: checkpoint_final.pth)")
 
-    add = parser.add_argument_group("prediction (default: what validation chose)").add_argument
+    add = parser.add_argument_group("prediction (default: the model's own choices)").add_argument
     add("--tta", action="store_true", default=None, help="average over mirror images")
     add("--no-tta", "--disable_tta", dest="tta", action="store_false", default=None, help="do not")
     add(
