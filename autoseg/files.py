@@ -9,6 +9,7 @@ from pathlib import Path
 from autoseg.errors import InputError
 
 PARTIAL_PREFIX = ".partial-"
+LOCK = ".lock"
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=-1 if wait else 0)
     except Timeout:
@@ -62,5 +63,16 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
         for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
             partial.unlink(missing_ok=True)
         yield
+        check_held(folder)
     finally:
         lock.release()
+
+
+def check_held(folder: Path) -> None:
+    """Within `locked`: writing on would make the folder again, with only a part of the results."""
+    if not (folder / LOCK).exists():
+        shown = next(part for part in (folder, *folder.parents) if part.name[:1] != ".")
+        raise InputError(
+            f"{shown} was moved or deleted while this command worked in it, so its results are "
+            "incomplete. Put it back, and run the same command again."
+        )
