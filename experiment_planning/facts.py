@@ -14,6 +14,7 @@ from autoseg.records import Record
 from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, box_shape, crop_box, slabs, values_in
 from autoseg.volumes.label_maps import components, extents
 from autoseg.volumes.orientation import Orientation
+from autoseg.volumes.volume import Volume
 
 Triple = tuple[float, float, float]
 SAMPLED_VOXELS = 100_000
@@ -52,7 +53,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
     crop = crop_box(image)
     facts = CaseFacts(
         stamp=scan.stamp,
-        digest=_content_digest(image, np.float32, ()),
+        digest=image_digest(scan.image),
         shape=box_shape(crop),
         cropped_share=math.prod(box_shape(crop)) / image[0].size,
         spacing_mm=orientation.permute([tidy_mm(mm) for mm in scan.image.spacing_mm]),
@@ -86,6 +87,11 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
         chord_mm={v: _rounded(spacing * _chords(label[e.box] == v)) for v, e in found.items()},
         centre_mm={v: _rounded(spacing * (e.centre + corner)) for v, e in found.items()},
     )
+
+
+def image_digest(image: Volume) -> str:
+    """The same for the same voxels, whatever their format and orientation."""
+    return _content_digest(Orientation.of(image.affine).apply(image.data), np.float32, ())
 
 
 def _content_digest(channels: np.ndarray, dtype: type, box: Box) -> str:

@@ -111,6 +111,7 @@ def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> P
     if fingerprint != stored:
         with locked(folder, wait=True):
             write_fingerprint(folder, fingerprint)
+    fingerprint = fingerprint.as_declared(data)
     raise_faults(faults + dataset_faults(data, fingerprint))
     raise_faults(list(plan_faults(plan, data, fingerprint, folder / PLANS)))
     if unused := data.train.keys() - {n for s in splits for n in (*s.train, *s.val, *s.test)}:

@@ -199,5 +199,5 @@ def _limits(scan: np.ndarray, shape: Sequence[int], orders: Sequence[int]) -> li
 def preprocess_labels(values: np.ndarray, labels: Labels, placement: Placement) -> np.ndarray:
     """From (Z, Y, X) label values on the stored grid to (D, H, W) indices on the network's."""
     known = labels.values if labels.ignore is None else (*labels.values, labels.ignore)
-    indices = to_indices(placement.cut(values), known)
+    indices = to_indices(placement.cut(labels.as_declared(values)), known)
     return np.ascontiguousarray(resample_labels(indices, placement.shape, placement.orders(1)))

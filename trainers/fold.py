@@ -29,7 +29,7 @@ from autoseg.trainers.identity import RunRecord, identify, start_afresh, stored_
 from autoseg.trainers.learner import Learner
 from autoseg.trainers.loop import Loop
 from autoseg.trainers.request import Request
-from autoseg.trainers.roles import assign_roles, cases, facts
+from autoseg.trainers.roles import assign_roles, cases, check_unchanged, facts
 
 
 class Fold:
@@ -143,6 +143,7 @@ class Fold:
     def _validate(self, try_mirroring: bool) -> None:
         torch.backends.cudnn.benchmark = False  # it would tune again for each new size of tile
         held_out = cases(self.roles.validation), cases(self.roles.test)
+        ranks.on_first(partial(check_unchanged, self.request.planned, {*held_out[0], *held_out[1]}))
         validate(self.folder, *held_out, self.hardware, try_mirroring=try_mirroring)
         ranks.on_first(self._tidy)
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from autoseg.cli.common import Arguments, add_root, command
+from autoseg.cli.common import Arguments, Parser, add_root, command
 
 KINDS = {
     "p20": "COVID-19-CT-Seg (20 cases), as downloaded",
@@ -24,8 +24,8 @@ def _label(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="autoseg_convert", description="Make a raw data set. The source is only read."
     )
     kinds = parser.add_subparsers(dest="kind", required=True)
