@@ -6,11 +6,25 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from types import FrameType
+from typing import Any, TextIO
 
 from autoseg.errors import InputError
 
 Arguments = Sequence[str] | None
+STOPPED = "Stopped. The same command carries on from here.\n"
+STOPPED_CODE = 130
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes a flag only by its whole name. `allow_abbrev` would still let -p mean -pretrained."""
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        # What is left is a number joined to its one-letter flag, as in -d1.
+        return super()._get_option_tuples(option_string) if option_string[2:].isdecimal() else []
 
 
 def add_root(parser: argparse.ArgumentParser) -> None:
@@ -26,13 +40,17 @@ def command(body: Callable[[Arguments], None]) -> Callable[..., int]:
 
     @functools.wraps(body)
     def main(argv: Arguments = None) -> int:
-        log, handler = logging.getLogger("autoseg"), logging.StreamHandler(sys.stdout)
+        output = _Output(sys.stdout)
+        log, handler = logging.getLogger("autoseg"), logging.StreamHandler(output)
         log.addHandler(handler)
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
         # SIGTERM unwinds as Ctrl-C does, so that partial files are removed.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        previous = {stop: signal.getsignal(stop) for stop in (signal.SIGINT, signal.SIGTERM)}
+        for stop, earlier in previous.items():
+            signal.signal(stop, earlier if earlier == signal.SIG_IGN else _interrupt)
         try:
-            body(argv)
+            with redirect_stdout(output):
+                body(argv)
         except InputError as error:
             return _fail(str(error))
         except OSError as error:
@@ -43,16 +61,45 @@ def command(body: Callable[[Arguments], None]) -> Callable[..., int]:
         except MemoryError as error:
             return _fail(f"Out of memory. {error} Free some memory or use a larger machine.")
         except KeyboardInterrupt:
-            print("Stopped. The same command carries on from here.", file=sys.stderr)
-            return 130
+            _Output(sys.stderr).write(STOPPED)
+            return STOPPED_CODE
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for stop, earlier in previous.items():
+                # As a program, all that is left is Python's own shutdown, which may end at once.
+                signal.signal(stop, signal.SIG_DFL if argv is None else earlier)
             log.removeHandler(handler)
         return 0
 
     return main
 
 
+class _Output:
+    """A stream whose reader may leave, as `head` does. The work then goes on in silence."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return len(text)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """Within an import, exit at once: libraries lose an exception there, or make it another."""
+    modules = (outer.f_globals.get("__name__") for outer, _ in traceback.walk_stack(frame))
+    if "importlib._bootstrap" in modules:
+        _Output(sys.stderr).write(STOPPED)
+        os._exit(STOPPED_CODE)
+    raise KeyboardInterrupt
+
+
 def _fail(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    _Output(sys.stderr).write(f"error: {message}\n")
     return 1

@@ -1,13 +1,11 @@
 """autoseg_compare"""
 
-import argparse
-
-from autoseg.cli.common import Arguments, add_device, add_root, command
+from autoseg.cli.common import Arguments, Parser, add_device, add_root, command
 
 
 @command
 def main(argv: Arguments) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="autoseg_compare",
         description="Compare a data set's trained methods in tables and figures, and record the "
         "best model or ensemble for autoseg_predict.",

@@ -1,12 +1,11 @@
 """autoseg_demo"""
 
-import argparse
 import contextlib
 import shlex
 from importlib import import_module
 from pathlib import Path
 
-from autoseg.cli.common import Arguments, command
+from autoseg.cli.common import Arguments, Parser, command
 from autoseg.errors import InputError
 
 DATASET = "raw/Dataset001_Phantoms"
@@ -40,7 +39,7 @@ def demo(folder: str | Path = "autoseg_demo", time: str = "60s") -> Path:
 
 @command
 def main(argv: Arguments) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="autoseg_demo",
         description="Plan, train, predict and evaluate on synthetic chest CTs. Needs no download.",
     )

@@ -1,13 +1,11 @@
 """autoseg_export: a model as an ONNX file."""
 
-import argparse
-
-from autoseg.cli.common import Arguments, command
+from autoseg.cli.common import Arguments, Parser, command
 
 
 @command
 def main(argv: Arguments) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="autoseg_export",
         description="Write a model's network as ONNX, with a JSON of its preprocessing beside it.",
     )

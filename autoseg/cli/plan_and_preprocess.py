@@ -1,13 +1,11 @@
 """autoseg_plan_and_preprocess: check a data set, plan for it and fill the cache."""
 
-import argparse
-
-from autoseg.cli.common import Arguments, add_root, command
+from autoseg.cli.common import Arguments, Parser, add_root, command
 
 
 @command
 def main(argv: Arguments) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="autoseg_plan_and_preprocess",
         description="Check a data set, plan for it and cache it. Planning again keeps your edits "
         "of plans.json and splits.json, and the options given before.",

@@ -2,14 +2,13 @@
 
 import argparse
 
-from autoseg.cli.common import Arguments, add_device, add_root, command
+from autoseg.cli.common import Arguments, Parser, add_device, add_root, command
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="autoseg_predict",
         description="Segment scans. Each mask lies on the grid of its input.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add(

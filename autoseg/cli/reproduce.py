@@ -1,13 +1,11 @@
 """autoseg_reproduce"""
 
-import argparse
-
-from autoseg.cli.common import Arguments, add_device, add_root, command
+from autoseg.cli.common import Arguments, Parser, add_device, add_root, command
 
 
 @command
 def main(argv: Arguments) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="autoseg_reproduce",
         description="Train what one of the papers' tables needs, and write the table. The same "
         "command again carries on.",

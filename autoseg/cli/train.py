@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from autoseg.cli.common import Arguments, add_device, add_root, command
+from autoseg.cli.common import Arguments, Parser, add_device, add_root, command
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -13,8 +13,8 @@ def _pair(text: str) -> tuple[str, str]:
     return key.strip(), value.strip()
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="autoseg_train",
         description="Train and validate a model. The same command again resumes a stopped run.",
     )
