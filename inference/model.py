@@ -43,8 +43,10 @@ def merge_alike(models: Sequence[Model]) -> list[Model]:
 
 
 def _merge(models: Sequence[Model]) -> Model:
+    seen = {image for model in models for image in model.card.provenance.trained_on}
+    made = replace(models[0].card.provenance, trained_on=tuple(sorted(seen)))
     return Model(
-        replace(models[0].card, choices=vote(models)),
+        replace(models[0].card, choices=vote(models), provenance=made),
         [network for model in models for network in model.networks],
         merge_alike([earlier for model in models for earlier in model.previous]),
     )

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoseg.errors import InputError, raise_faults
+from autoseg.evaluation.volumes import VOLUMES_FILE
 from autoseg.inference.receipts import Receipts
-from autoseg.volumes.io import ENDINGS, mask_ending, split_ending
+from autoseg.volumes.io import ENDINGS, mask_ending, read_labels, read_volume, split_ending
 
 STATE = ".autoseg"
 DICOM_ENDING = ".dcm"
@@ -59,7 +60,7 @@ def plan_outputs(
         )
         for case, paths in images.items()
     ]
-    return Outputs(jobs, output / "volumes.csv", Receipts(output, output / STATE))
+    return Outputs(jobs, output / VOLUMES_FILE, Receipts(output, output / STATE))
 
 
 def _plan_file(
@@ -79,11 +80,11 @@ def _plan_file(
     job = Job(case, paths, output, output.with_name(f"{stem}.npz"))
     # Receipts of its own, so that commands for different scans may share a folder.
     receipts = Receipts(output.parent, output.parent / STATE / output.name.replace(".", "_"))
-    return Outputs([job], output.with_name(f"{stem}_volumes.csv"), receipts)
+    return Outputs([job], output.with_name(f"{stem}_{VOLUMES_FILE}"), receipts)
 
 
 def check_outputs(outputs: Outputs, probabilities: bool, overwrite: bool) -> None:
-    """Inputs are never replaced; the user's other files only with `overwrite`."""
+    """Inputs are never replaced; the user's files and other scans' masks only with `overwrite`."""
     inputs = {path.resolve() for job in outputs.jobs for path in job.images}
     targets = [outputs.volumes, *(job.mask for job in outputs.jobs)]
     targets += [job.probabilities for job in outputs.jobs if probabilities]
@@ -95,10 +96,31 @@ def check_outputs(outputs: Outputs, probabilities: bool, overwrite: bool) -> Non
             if path.resolve() in inputs
         ]
     )
-    foreign = [] if overwrite else [path for path in existing if not outputs.receipts.of(path)]
-    if foreign:
+    if overwrite:
+        return
+    if foreign := [path for path in existing if not outputs.receipts.of(path)]:
         others = f" (and {len(foreign) - 1} more)" if foreign[1:] else ""
         raise InputError(
             f"{foreign[0]}{others} was not written by autoseg_predict, or was changed since. "
             "Choose another output, or add --overwrite to replace it."
         )
+    if taken := [job for job in outputs.jobs if _is_of_another_scan(job, outputs.receipts)]:
+        others = f" (and {len(taken) - 1} more)" if taken[1:] else ""
+        raise InputError(
+            f"{taken[0].mask.parent} already has a result called {taken[0].mask.name}{others}, of "
+            f"another scan than {taken[0].images[0]}. Choose another output, or add --overwrite "
+            "to replace it."
+        )
+
+
+def _is_of_another_scan(job: Job, receipts: Receipts) -> bool:
+    """Whether the job's mask or probabilities are there already, but are not of its scan."""
+    mask, probabilities = receipts.of(job.mask), receipts.of(job.probabilities)
+    if origins := {note.origin for note in (mask, probabilities) if note and note.origin}:
+        return not all(origin.is_of(job.images) for origin in origins)
+    if mask:  # whose receipt, from version 0.1, does not say: its grid has to tell
+        try:
+            read_labels(job.mask, read_volume(job.images[0]))
+        except InputError:
+            return True
+    return False

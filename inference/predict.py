@@ -14,8 +14,9 @@ from autoseg.datasets.workspace import Workspace
 from autoseg.device import choose_hardware
 from autoseg.errors import InputError, raise_faults
 from autoseg.evaluation.tables import write_csv
-from autoseg.evaluation.volumes import structure_volumes
-from autoseg.files import file_digest, locked
+from autoseg.evaluation.volumes import TRAINED_ON, structure_volumes
+from autoseg.experiment_planning.facts import image_digest
+from autoseg.files import check_held, locked
 from autoseg.inference.card import MAX_OVERLAP, Choices
 from autoseg.inference.folder import load_models
 from autoseg.inference.layout import Folds
@@ -23,11 +24,10 @@ from autoseg.inference.model import Model, identity
 from autoseg.inference.outputs import DICOM_ENDING, Job, Outputs, check_outputs, plan_outputs
 from autoseg.inference.pipeline import run_cases
 from autoseg.inference.predictor import Predictor
-from autoseg.inference.receipts import Receipts
+from autoseg.inference.receipts import Origin, Receipts
 from autoseg.inference.selection import Selection, select
 from autoseg.progress import log
 from autoseg.records import digest
-from autoseg.volumes.folders import files_of
 from autoseg.volumes.io import read_channels, write_like
 from autoseg.volumes.volume import Volume
 
@@ -84,7 +84,8 @@ def predict(
     outputs = plan_outputs(Path(images), found, Path(output), dicom_seg)
     options = mirror, postprocessing, str(predictor)
     made_by = digest([__version__, [identity(model) for model in loaded], options])
-    stages = _Stages(predictor, outputs.receipts, made_by, probabilities, overwrite)
+    trained_on = frozenset().union(*(model.card.provenance.trained_on for model in loaded))
+    stages = _Stages(predictor, outputs.receipts, made_by, trained_on, probabilities, overwrite)
     raise_faults([*misnamed, *_run(outputs, stages)])
     return {job.case: job.mask for job in outputs.jobs}
 
@@ -103,6 +104,7 @@ def _adjusted(model: Model, overlap: float | None) -> Model:
 @dataclass(frozen=True)
 class _Scan:
     volume: Volume
+    origin: Origin
     source: str  # a digest of the scan and of all that makes its mask
     is_done: bool
 
@@ -117,15 +119,17 @@ class _Stages:
     predictor: Predictor
     receipts: Receipts
     made_by: str
+    trained_on: frozenset[str]  # image digests
     probabilities: bool
     overwrite: bool
 
     def read(self, job: Job) -> _Scan:
-        volume = read_channels(job.images, self.predictor.channels)
-        source = digest([self.made_by, _scan_digest(job.images)])
+        check_held(self.receipts.folder)
+        volume, origin = read_channels(job.images, self.predictor.channels), Origin.of(job.images)
+        source = digest([self.made_by, origin.content])
         wanted = [job.mask, job.probabilities] if self.probabilities else [job.mask]
         is_done = not self.overwrite and all(self.receipts.is_current(p, source) for p in wanted)
-        return _Scan(volume, source, is_done)
+        return _Scan(volume, origin, source, is_done)
 
     def is_light(self, scan: _Scan) -> bool:
         return self.predictor.is_light(scan.volume)
@@ -145,7 +149,7 @@ class _Stages:
         mask, probabilities = self.predictor.postprocess(result[0], scan.volume), result[1]
         if probabilities is not None:
             save = partial(np.savez, probabilities=probabilities)
-            self.receipts.write(job.probabilities, scan.source, save)
+            self.receipts.write(job.probabilities, scan.source, save, scan.origin)
         elif (old := self.receipts.of(job.probabilities)) and old.source != scan.source:
             job.probabilities.unlink()  # they would pass for those of the new mask
         labels, write_mask = self.predictor.labels, partial(write_like, mask, scan.volume)
@@ -154,12 +158,10 @@ class _Stages:
 
             write_mask = partial(write_segmentation, mask, scan.volume, labels)
         rows = structure_volumes(job.case, mask, scan.volume.affine, labels)
-        self.receipts.write(job.mask, scan.source, write_mask, rows)
+        seen = bool(self.trained_on) and image_digest(scan.volume) in self.trained_on
+        rows = [row | {TRAINED_ON: seen} for row in rows]
+        self.receipts.write(job.mask, scan.source, write_mask, scan.origin, rows)
         return True
-
-
-def _scan_digest(images: Sequence[Path]) -> list[str]:
-    return [file_digest(file) for path in images for file in files_of(path)]
 
 
 def _run(outputs: Outputs, stages: _Stages) -> list[str]:
@@ -174,9 +176,14 @@ def _run(outputs: Outputs, stages: _Stages) -> list[str]:
         def write_volumes() -> None:
             # Of every mask in the folder, those of earlier commands included.
             notes = sorted(receipts.intact(), key=lambda note: note.name)
-            # A case may be there twice, in two formats.
-            if rows := list({(r["case"], r["name"]): r for n in notes for r in n.rows}.values()):
-                receipts.write(outputs.volumes, "", partial(write_csv, rows=rows))
+            # A scan may have two masks, in two formats.
+            rows = {
+                (n.origin and n.origin.content, r["case"], r["name"]): r
+                for n in notes
+                for r in n.rows
+            }
+            if rows:
+                receipts.write(outputs.volumes, "", partial(write_csv, rows=list(rows.values())))
 
         ranks.on_first(claim)
         written, faults = run_cases(

@@ -3,14 +3,36 @@
 The notes tell a finished file from an outdated one, and both from a file that is the user's.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from autoseg.errors import InputError
-from autoseg.files import PARTIAL_PREFIX, file_digest
+from autoseg.files import PARTIAL_PREFIX, check_held, file_digest
 from autoseg.records import Record, digest, parse, read_json, write_json
+from autoseg.volumes.folders import files_of
+
+
+@dataclass(frozen=True)
+class Origin(Record):
+    """Digests of a scan's files. It may move or be corrected in place, and stay the same scan."""
+
+    place: str
+    content: str
+
+    @classmethod
+    def of(cls, images: Sequence[Path]) -> "Origin":
+        contents = [file_digest(file) for path in images for file in files_of(path)]
+        return cls(cls.place_of(images), digest(contents))
+
+    @staticmethod
+    def place_of(images: Sequence[Path]) -> str:
+        return digest([os.fsencode(path.resolve()).hex() for path in images])
+
+    def is_of(self, images: Sequence[Path]) -> bool:
+        return self.place == self.place_of(images) or self.content == self.of(images).content
 
 
 @dataclass(frozen=True)
@@ -19,6 +41,7 @@ class Receipt(Record):
     content: str  # its digest
     source: str  # a digest of the model, the options and the scan
     rows: Sequence[dict[str, Any]] = ()  # a mask's part of volumes.csv
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -47,15 +70,18 @@ class Receipts:
         path: Path,
         source: str,
         write: Callable[[Path], object],
+        origin: Origin | None = None,
         rows: Sequence[dict[str, Any]] = (),
     ) -> None:
         """Wherever this is killed, `path` is either absent or agrees with its receipt."""
         # Named as a partial file, so that the next command to lock the folder clears it.
         staged = self.folder / f"{PARTIAL_PREFIX}{digest(path.name)}{''.join(path.suffixes[-2:])}"
+        check_held(self.folder)
         try:
             write(staged)
             path.unlink(missing_ok=True)
-            write_json(self._place(path), Receipt(path.name, file_digest(staged), source, rows))
+            receipt = Receipt(path.name, file_digest(staged), source, rows, origin)
+            write_json(self._place(path), receipt)
             staged.replace(path)
         finally:
             staged.unlink(missing_ok=True)

@@ -21,7 +21,7 @@ from autoseg.inference.folder import read_card
 from autoseg.inference.predictor import Predictor
 from autoseg.inference.selection import record_best
 from tests.synthetic import blob_case, save_nifti
-from tests.toy_models import STORED, copy_stored_model, voxels
+from tests.toy_models import STORED, copy_stored_model, edit_json, voxels
 
 MODEL, SCAN = STORED / "model", STORED / "model_scan.nii.gz"
 SHARED = Path(__file__).parents[2] / "shared/data"
@@ -181,6 +181,43 @@ def test_a_mask_corrected_by_hand_is_replaced_only_when_asked(capsys):
     assert Path("out/a.nii.gz").read_bytes() == corrected
     assert run("--overwrite") == 0
     assert is_stored_mask(voxels("out/a.nii.gz"))
+
+
+def test_another_scans_mask_is_replaced_only_when_asked(capsys):
+    for name, seed in (("pt_035", 1), ("pt_036", 2)):
+        save_nifti(Path(name, "CT.nii.gz"), blob_case(np.random.default_rng(seed))[0][0])
+    for output, mask in (("out", "out/CT.nii.gz"), ("mask.nii.gz", "mask.nii.gz")):
+        assert run(i="pt_035/CT.nii.gz", o=output) == 0
+        first = Path(mask).read_bytes()
+        assert run(i="pt_036/CT.nii.gz", o=output) == 1
+        assert "another scan than pt_036/CT.nii.gz" in capsys.readouterr().err
+        assert Path(mask).read_bytes() == first
+        assert run("--overwrite", i="pt_036/CT.nii.gz", o=output) == 0
+    assert run("--tta", i=Path("pt_036").rename("moved")) == 0
+
+
+def test_a_mask_whose_receipt_names_no_scan_is_known_by_its_grid():
+    assert run() == 0
+    for receipt in Path("out/.autoseg").glob("*.json"):
+        edit_json(receipt, "origin", None)
+    assert run("--tta", i="in/a_0000.nii.gz") == 0
+    save_nifti(Path("in/b.nii"), voxels("in/b.nii")[1:].copy())
+    assert run() == 1
+
+
+def test_an_output_folder_that_is_renamed_midway_is_an_error(monkeypatch, capsys):
+    raw_mask = Predictor.raw_mask
+
+    def renaming(predictor, volume):
+        if volume.source.name == "a_0000.nii.gz":
+            Path("out").rename("elsewhere")
+        return raw_mask(predictor, volume)
+
+    monkeypatch.setattr(Predictor, "raw_mask", renaming)
+    assert run() == 1
+    said = capsys.readouterr()
+    assert "out was moved or deleted" in said.err and "Wrote" not in said.out
+    assert not Path("out").exists()
 
 
 def test_bad_scans_are_named_and_the_good_ones_predicted(capsys):
