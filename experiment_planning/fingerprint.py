@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from autoseg.datasets.cases import Case
 from autoseg.datasets.dataset import Dataset
+from autoseg.datasets.description import labels_by_value
 from autoseg.errors import InputError
 from autoseg.experiment_planning.facts import CaseFacts, measure
 from autoseg.experiment_planning.preprocess import spacing_after
@@ -40,6 +41,27 @@ class Fingerprint(Record):
     def paired(self, dataset: Dataset) -> Iterator[tuple[Case, CaseFacts]]:
         for cases, group in zip(case_groups(dataset), self.groups(), strict=True):
             yield from ((cases[name], facts) for name, facts in group.items())
+
+    def as_declared(self, dataset: Dataset) -> "Fingerprint":
+        """With the facts of two-valued masks under the value of the only class."""
+        labels = dataset.labels or labels_by_value([1])
+        alias, value = labels.alias, labels.values[1]
+        found = {tuple(facts.voxels) for facts in self.cases.values()} - {()}
+        if dataset.labels is None and found != {(value,), (alias,)}:
+            return self
+
+        def renamed(facts: CaseFacts) -> CaseFacts:
+            if facts.voxels.keys() != {alias}:
+                return facts
+            parts: dict[str, Any] = {
+                key: {value: part[alias]}
+                for key, part in vars(facts).items()
+                if isinstance(part, dict) and alias in part
+            }
+            return replace(facts, **parts)
+
+        cases, test = ({n: renamed(f) for n, f in g.items()} for g in (self.cases, self.test))
+        return replace(self, cases=cases, test=test)
 
     def median_shape(
         self, transpose: Sequence[int], spacing_mm: Sequence[float | None]

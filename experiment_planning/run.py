@@ -131,9 +131,9 @@ class _Job:
 
     def plan(self, faults: list[str]) -> Planned:
         """Decide everything, and write it only once all of it holds."""
-        fingerprint, path = self.fingerprint, self.folder / PLANS
+        fingerprint, path = self.fingerprint.as_declared(self.dataset), self.folder / PLANS
         dataset = with_patients(self.dataset, fingerprint)
-        splits, by_hand, reason = self._checked_splits(dataset, faults)
+        splits, by_hand, reason = self._checked_splits(dataset, fingerprint, faults)
         if self.options.preset:
             raise_faults(list(preset_faults(dataset, fingerprint, self.options.preset)))
         if not self.overwrite:
@@ -150,7 +150,7 @@ class _Job:
         raise_faults(list(plan_faults(plan, dataset, fingerprint, path)))
         self.wanted(plan)
 
-        write_fingerprint(self.folder, fingerprint)
+        write_fingerprint(self.folder, self.fingerprint)
         if not by_hand:
             write_splits(self.folder / SPLITS, splits)
         write_plan(path, stored)
@@ -160,12 +160,14 @@ class _Job:
         write_report(planned)
         return planned
 
-    def _checked_splits(self, dataset: Dataset, found: list[str]) -> tuple[Splits, bool, str]:
+    def _checked_splits(
+        self, dataset: Dataset, fingerprint: Fingerprint, found: list[str]
+    ) -> tuple[Splits, bool, str]:
         """The splits, whether they are a user's, and the reason. Else every fault there is.
 
         `dataset` also has the patients that were not declared.
         """
-        fingerprint, path = self.fingerprint, self.folder / SPLITS
+        path = self.folder / SPLITS
         if not fingerprint.cases:
             raise_faults(found)
         transpose, (spacing, _) = choose_transpose(fingerprint), target_spacing(fingerprint)

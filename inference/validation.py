@@ -3,17 +3,17 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from autoseg import ranks
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.device import Hardware
-from autoseg.errors import raise_faults
+from autoseg.errors import InputError, raise_faults
 from autoseg.evaluation.evaluate import evaluate_cases
+from autoseg.experiment_planning.scans import stamp
 from autoseg.inference.card import ModelCard
 from autoseg.inference.choosing import untuned
 from autoseg.inference.estimate import estimate_seconds
@@ -42,6 +42,7 @@ def validate(
     mirrors from here on. "dice" is among the scores once this has ended; without validation cases
     it is None.
     """
+    stamps = {case: stamp(case) for case in (*validation, *test)}
     model = load_model(folder)
     card = untuned(model.card)
     if try_mirroring and validation and card.mirror_axes:
@@ -57,7 +58,16 @@ def validate(
         _predict(predictor, test, folder / "test", "Testing")
         scores["test_dice"] = _report(folder, "test", card, test)
     card = replace(card, scores=scores)
-    ranks.on_first(partial(write_json, folder / CARD, card))
+
+    def finish() -> None:
+        if changed := [case.name for case in stamps if stamp(case) != stamps[case]]:
+            raise InputError(
+                f"The files of {some(changed)} changed while they were scored. The model in "
+                f"{folder} is saved; score it with autoseg_train --val."
+            )
+        write_json(folder / CARD, card)
+
+    ranks.on_first(finish)
     return card
 
 

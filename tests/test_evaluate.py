@@ -16,9 +16,11 @@ from autoseg.evaluation import curves, overlays, solids
 from autoseg.evaluation.evaluate import evaluate, evaluate_cases
 from autoseg.evaluation.scores import read_scores
 from autoseg.evaluation.tables import markdown_table, read_csv, write_csv
+from autoseg.inference.predict import predict
 from tests.browser import open_page
 from tests.synthetic import make_dataset, save_nifti
 from tests.test_metrics import classes
+from tests.training import train, workspace
 
 TURNED = np.array([[2, -1], [0, 1], [1, -1]])  # another order of storage, for nibabel
 
@@ -223,3 +225,50 @@ def test_curves_take_any_losses_and_a_torn_last_line(tmp_path, values):
     log.write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 9')
     assert curves.read_curves(log)["supervised"][:, 1].mean() == pytest.approx(np.nanmean(values))
     assert Image.open(io.BytesIO(curves.draw_curves(log))).size == (960, 300)
+
+
+@pytest.mark.parametrize("name", ["metrics.csv", "summary.json", "report.html"])
+def test_a_file_of_the_users_is_replaced_only_when_asked(name, folders, capsys):
+    assert run(*folders) == run(*folders) == 0
+    own = folders[2] / name
+    own.write_text('{"mine": 1}')
+    assert run(*folders) == 1
+    assert name in capsys.readouterr().err and own.read_text() == '{"mine": 1}'
+    assert run(*folders, "--overwrite") == 0
+    assert "mine" not in own.read_text()[:20]
+
+
+@pytest.mark.parametrize(
+    ("references", "masks", "declared"),
+    [
+        ((255, 255), (1, 1), None),
+        ((255, 1), (1, 1), None),
+        ((1, 1), (2, 2), None),
+        ((255, 1), (1, 255), 1),
+        ((255, 255), (1, 1), 255),
+    ],
+)
+def test_two_valued_masks_mean_foreground(references, masks, declared, tmp_path):
+    for folder, values, width in (("drawn", references, 6), ("masks", masks, 2)):
+        for number, value in enumerate(values):
+            mask = np.zeros((4, 5, 9), np.uint8)
+            mask[1:3, 1:3, :width] = value
+            save_nifti(tmp_path / f"{folder}/case{number}.nii.gz", mask)
+    if declared:
+        (tmp_path / "dataset.json").write_text(json.dumps({"labels": {"nodule": declared}}))
+    assert run(tmp_path / "drawn", tmp_path / "masks", tmp_path / "out") == 0
+    assert [row["dice"] for row in rows_of(tmp_path / "out/metrics.csv")] == ["0.5", "0.5"]
+
+
+def test_scores_of_training_scans_are_marked_as_such(tmp_path, capsys):
+    trained, raw = train(workspace(tmp_path), steps=1), tmp_path / "raw/Dataset001_Blobs"
+    held_out = {path.name[:7] for path in trained.folder.glob("validation/*.nii.gz")}
+    seen = sorted({f"case_0{number}" for number in range(6)} - held_out)
+    predict(raw / "imagesTr", tmp_path / "masks", models=trained.folder)
+    assert run(raw / "labelsTr", tmp_path / "masks", tmp_path / "out") == 0
+    for text in (capsys.readouterr().out, (tmp_path / "out/report.html").read_text()):
+        assert "trained on 4 of these 6 scans" in text and ", ".join(seen) in text
+    mask = tmp_path / "one.nii.gz"
+    predict(raw / f"imagesTr/{seen[0]}_0000.nii.gz", mask, models=trained.folder)
+    assert run(raw / f"labelsTr/{seen[0]}.nii.gz", mask, tmp_path / "out") == 0
+    assert "trained on 1 of these 1 scans" in capsys.readouterr().out

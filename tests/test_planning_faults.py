@@ -140,3 +140,22 @@ def test_test_scans_without_label_maps_are_not_read(tmp_path):
     (project.raw / "imagesTs/broken_0000.nii.gz").write_bytes(b"")
     project.plan()
     assert project.load().dataset.test == {}
+
+
+@pytest.mark.parametrize("described", [True, False])
+def test_masks_of_0_and_255_give_the_same_plan_and_arrays(described, tmp_path):
+    clean, drawn = (Project(tmp_path / name, cases=3, classes=1) for name in "ab")
+    for number in range(2):
+        with drawn.voxels(drawn.label(number)) as data:
+            data *= 255
+    for project in () if described else (clean, drawn):
+        (project.raw / "dataset.json").unlink()
+    assert clean.plan() == drawn.plan()
+    assert_same_arrays(clean, drawn)
+
+
+def test_255_beside_the_declared_value_is_refused(tmp_path):
+    project = Project(tmp_path, cases=2, classes=1)
+    with project.voxels(project.label(0)) as data:
+        data[0, 0, 0] = 255
+    assert "label values [255]" in project.refusal()

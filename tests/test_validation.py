@@ -1,5 +1,6 @@
 import csv
 import json
+import pkgutil
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from autoseg.datasets.dataset import load_dataset
 from autoseg.device import choose_hardware
 from autoseg.errors import InputError
+from autoseg.experiment_planning.planned import load_planned
 from autoseg.inference.card import Choices
 from autoseg.inference.choosing import with_default_choices
 from autoseg.inference.folder import read_card
@@ -17,8 +19,10 @@ from autoseg.inference.validation import validate
 from autoseg.trainers.cascade import embed_first_stage
 from autoseg.trainers.run import Trained
 from tests.planning import Project
+from tests.refusal import refused
 from tests.synthetic import make_dataset, save_nifti
 from tests.toy_models import STORED, copy_stored_model, toy_model, voxels
+from tests.training import train, workspace
 
 CPU = choose_hardware("cpu")  # in the precision that plain prediction takes
 DECOY = np.s_[18:23, 28:34, 1:7]
@@ -147,3 +151,23 @@ def test_an_ensemble_removes_only_what_every_fold_would():
     limits = [((1, 3.0), (2, 5.0)), ((1, 2.0),), ((1, 4.0), (2, 5.0))]
     folds = [toy_model(abs, choices=Choices(remove_below_ml=each)) for each in limits]
     assert vote(folds).remove_below_ml == ((1, 2.0),)
+
+
+@pytest.mark.parametrize(
+    "stage", ["autoseg.trainers.fold.save_model", "autoseg.inference.validation.evaluate_cases"]
+)
+def test_a_held_out_file_that_changes_meanwhile_is_not_scored(stage, tmp_path, monkeypatch):
+    planned = load_planned(1, workspace(tmp_path))
+    changed = planned.dataset.train[planned.splits[0].val[0]]
+    original, work = changed.label.read_bytes(), pkgutil.resolve_name(stage)
+
+    def meddling(*arguments, **options):
+        save_nifti(changed.label, np.roll(voxels(changed.label), 1, 0))
+        return work(*arguments, **options)
+
+    with monkeypatch.context() as patch, refused(changed.name, "changed", "saved"):
+        patch.setattr(stage, meddling)
+        train(tmp_path, steps=1)
+    assert "dice" not in read_card(tmp_path / "results/Dataset001_Blobs/Auto_3d/fold_0").scores
+    changed.label.write_bytes(original)
+    assert train(tmp_path, steps=1).dice is not None

@@ -1,17 +1,19 @@
 """Which cases a fold learns from and which it holds out. The one place that keeps them apart."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from autoseg.datasets.cases import Case, some
 from autoseg.datasets.description import CORRECT_PATIENTS
-from autoseg.errors import InputError
+from autoseg.errors import InputError, raise_faults
 from autoseg.experiment_planning.facts import CaseFacts
+from autoseg.experiment_planning.fingerprint import declared_channels, survey
 from autoseg.experiment_planning.planned import Planned
 from autoseg.experiment_planning.splits import Split, without_test_patients
+from autoseg.experiment_planning.workers import Workers
 
 Known = tuple[Case, CaseFacts]
 
@@ -63,6 +65,26 @@ def assign_roles(planned: Planned, fold: str, keep_labels: int | None) -> Roles:
         [known[name] for name in without_test_patients(dataset, split.val)],
         [known[name] for name in split.test] + test,
     )
+
+
+def check_unchanged(planned: Planned, held_out: Collection[Case]) -> None:
+    """Refuse to score files other than those that were checked before training began."""
+    dataset, faults = planned.dataset, list[str]()
+    train, test = (
+        {name: case for name, case in group.items() if case in held_out}
+        for group in (dataset.train, dataset.test)
+    )
+    part = replace(dataset, train=train, unlabelled={}, test=test)
+    with Workers(declared_channels(dataset), shared=False) as workers:
+        now = survey(part, planned.fingerprint, workers, faults)
+    faults += [
+        f"The held-out case {case.name} ({case.images[0]} or {case.label}) changed during "
+        "training, so it is not scored. The model is saved. Put the file back and run the same "
+        "command, or check and score the new one with --val."
+        for case, new in now.paired(part)
+        if (new.digest, new.label_digest) != ((old := planned.facts(case)).digest, old.label_digest)
+    ]
+    raise_faults(faults)
 
 
 def _keep(train: list[str], count: int | None) -> list[str]:

@@ -28,7 +28,7 @@ from autoseg.trainers import spread
 from autoseg.trainers.fold import Fold
 from autoseg.trainers.identity import end_command, stored_cases
 from autoseg.trainers.request import Request, make_request
-from autoseg.trainers.roles import assign_roles, cases
+from autoseg.trainers.roles import assign_roles, cases, check_unchanged
 from autoseg.volumes.io import mask_ending
 
 
@@ -147,6 +147,7 @@ def _sum_up(request: Request, folds: Sequence[str]) -> float | None:
         for fold in folds
         for case in cases(assign_roles(planned, fold, request.labelled).validation)
     }
+    check_unchanged(planned, held_out)
     masks = {c.name: at / f"{c.name}{mask_ending(c.images[0])}" for c, at in held_out.items()}
     title = f"{planned.plan.dataset}: {run.name}, {len(folds)} folds"
     output = run / "cross_validation"

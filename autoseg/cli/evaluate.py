@@ -1,14 +1,13 @@
 """autoseg_evaluate"""
 
-import argparse
 from pathlib import Path
 
-from autoseg.cli.common import Arguments, command
+from autoseg.cli.common import Arguments, Parser, command
 
 
 @command
 def main(argv: Arguments) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="autoseg_evaluate",
         description="Score masks against references: metrics.csv, summary.json and report.html.",
     )
@@ -25,6 +24,7 @@ def main(argv: Arguments) -> None:
     )
     add("--tolerance", type=float, default=3.0, metavar="MM", help="of the NSD (default: 3)")
     add("--only-predicted", "--chill", action="store_true", help="skip references without a mask")
+    add("--overwrite", action="store_true", help="replace files of your own in the output")
     args = parser.parse_args(argv)
 
     from autoseg.evaluation.evaluate import evaluate
@@ -37,5 +37,6 @@ def main(argv: Arguments) -> None:
         labels=args.labels,
         tolerance_mm=args.tolerance,
         only_predicted=args.only_predicted,
+        overwrite=args.overwrite,
     )
     print(f"{summary} See {Path(args.output) / 'report.html'}")

@@ -9,8 +9,10 @@ from pydantic import Field
 
 from autoseg.limits import MAX_CLASSES, MAX_LABEL_VALUE
 from autoseg.records import Record
+from autoseg.volumes.boxes import values_in
 
 LabelValue = Annotated[int, Field(ge=0, le=MAX_LABEL_VALUE)]
+WHITE = 255  # what drawing tools give the foreground
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,18 @@ class Labels(Record):
     @property
     def ignore_index(self) -> int:
         return len(self.values)
+
+    @property
+    def alias(self) -> int | None:
+        """With a single class, the other value that a two-valued mask may have for it."""
+        other = 1 if WHITE in self.values else WHITE
+        return other if len(self.values) == 2 and other != self.ignore else None
+
+    def as_declared(self, label_map: np.ndarray) -> np.ndarray:
+        """A mask of 0 and `alias` gets the class's own value. Any other is left as it is."""
+        if not self.alias or label_map.max() != self.alias or len(values_in(label_map)) > 1:
+            return label_map
+        return (label_map != 0) * np.min_scalar_type(self.values[1]).type(self.values[1])
 
     def membership(self) -> np.ndarray:
         """Whether each index, the ignore index last, belongs to each output: (indices, outputs)."""

@@ -4,14 +4,24 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from autoseg.datasets.cases import Case, some
 from autoseg.datasets.description import labels_by_value
-from autoseg.datasets.labels import Labels
+from autoseg.datasets.labels import WHITE, Labels, Structure
 from autoseg.errors import InputError
 from autoseg.evaluation.references import find_labels, pair_cases
-from autoseg.evaluation.report import draw_worst, write_report
-from autoseg.evaluation.scores import METRICS_FILE, TOLERANCE_MM, Score, score_case, write_scores
-from autoseg.evaluation.summary import Summary, summarise
+from autoseg.evaluation.report import draw_worst, is_report, write_report
+from autoseg.evaluation.scores import (
+    METRICS_FILE,
+    TOLERANCE_MM,
+    Score,
+    is_scores,
+    score_case,
+    write_scores,
+)
+from autoseg.evaluation.summary import Summary, is_summary, summarise
+from autoseg.evaluation.volumes import training_scans
 from autoseg.processes import usable_cores
 from autoseg.progress import log
 from autoseg.records import write_json
@@ -21,6 +31,7 @@ from autoseg.volumes.io import read_labels
 from autoseg.volumes.volume import Volume
 
 THREADS = min(4, usable_cores())  # each holds one case's two label maps
+SUMMARY_FILE, REPORT_FILE = "summary.json", "report.html"
 
 
 def evaluate(
@@ -32,17 +43,29 @@ def evaluate(
     labels: Labels | str | Path | None = None,
     tolerance_mm: float = TOLERANCE_MM,
     only_predicted: bool = False,
+    overwrite: bool = False,
 ) -> Summary:
     """Score a folder of masks against a folder of references, or one file against another.
 
     `labels` may be a dataset.json. It and `images` are looked for beside the references; without
     a dataset.json, the classes are the values found. `only_predicted` leaves out the references
-    that have no prediction, which are refused otherwise.
+    that have no prediction, which are refused otherwise. `overwrite` also replaces files in
+    `output` that are not autoseg's scores.
     """
     if not 0 <= tolerance_mm < math.inf:
         raise InputError(f"The tolerance is {tolerance_mm} mm. Give a distance of 0 or more.")
-    reference, prediction = Path(reference), Path(prediction)
+    reference, prediction, output = Path(reference), Path(prediction), Path(output)
+    if not overwrite and (foreign := _foreign_files(output)):
+        raise InputError(
+            f"{some(foreign)} in {output}: not what autoseg_evaluate writes. "
+            "Choose another output, or add --overwrite to replace what is there."
+        )
     cases, predictions, notes = pair_cases(reference, prediction, images, only_predicted)
+    if seen := training_scans({case.name: predictions[case.name] for case in cases}):
+        notes.append(
+            f"The model was trained on {len(seen)} of these {len(cases)} scans, so their scores "
+            f"say nothing about new ones: {some(seen)}."
+        )
     for note in notes:
         log.info(note)
     if not isinstance(labels, Labels):
@@ -51,7 +74,7 @@ def evaluate(
     return evaluate_cases(
         cases,
         predictions,
-        Path(output),
+        output,
         labels,
         title=title,
         notes=notes,
@@ -74,9 +97,7 @@ def evaluate_cases(
 
     def score(case: Case) -> list[Score]:
         reference, prediction = _read_pair(case, predictions[case.name])
-        for label_map in (reference, prediction):
-            _check_values(label_map, labels)
-        maps = reference.data[0], prediction.data[0]
+        maps = _declared_values(reference, labels), _declared_values(prediction, labels)
         return score_case(case.name, *maps, reference.affine, labels, tolerance_mm)
 
     cases = sorted(cases, key=lambda case: case.name)
@@ -84,7 +105,7 @@ def evaluate_cases(
     summary = summarise(scores, tolerance_mm)
     # The report goes first, since it reads the scans and may still refuse one.
     write_report(
-        output / "report.html",
+        output / REPORT_FILE,
         summary,
         scores,
         draw_worst(cases, predictions, scores, labels),
@@ -93,8 +114,14 @@ def evaluate_cases(
         notes=notes,
     )
     write_scores(output / METRICS_FILE, [score for case in scores for score in case])
-    write_json(output / "summary.json", summary)
+    write_json(output / SUMMARY_FILE, summary)
     return summary
+
+
+def _foreign_files(output: Path) -> list[str]:
+    """The files that scoring would replace, except those that it wrote, by their content."""
+    checks = {METRICS_FILE: is_scores, SUMMARY_FILE: is_summary, REPORT_FILE: is_report}
+    return [n for n, is_own in checks.items() if (output / n).exists() and not is_own(output / n)]
 
 
 def _read_pair(case: Case, prediction: Path) -> tuple[Volume, Volume]:
@@ -103,23 +130,27 @@ def _read_pair(case: Case, prediction: Path) -> tuple[Volume, Volume]:
     return reference, read_labels(prediction, reference)
 
 
-def _check_values(label_map: Volume, labels: Labels) -> None:
-    if undeclared := sorted({*values_in(label_map.data[0])} - {*labels.values, labels.ignore}):
+def _declared_values(label_map: Volume, labels: Labels) -> np.ndarray:
+    values = labels.as_declared(label_map.data[0])
+    if undeclared := sorted({*values_in(values)} - {*labels.values, labels.ignore}):
         raise InputError(
             f"{label_map.name} holds the values {some(undeclared)}, but the labels are "
             f"{some(labels.values)}. Correct the file, or give a dataset.json that declares them."
         )
+    return values
 
 
 def _labels_found(cases: Sequence[Case], predictions: Mapping[str, Path], source: Path) -> Labels:
-    def values(case: Case) -> list[int]:
-        return [
-            v
-            for found in _read_pair(case, predictions[case.name])
-            for v in values_in(found.data[0])
-        ]
+    def values(case: Case) -> list[list[int]]:
+        return [values_in(found.data[0]) for found in _read_pair(case, predictions[case.name])]
 
-    found = [value for case in for_each(cases, values, "Finding labels", THREADS) for value in case]
+    pairs = for_each(cases, values, "Finding labels", THREADS)
+    sides = [{value for one in side for value in one} for side in zip(*pairs, strict=True)]
+    found = set.union(*sides)
+    two_valued = all(len(one) <= 1 for pair in pairs for one in pair)
+    if two_valued and len(found) == 2 and (found == {1, WHITE} or max(map(len, sides)) == 1):
+        log.info(f"The masks are two-valued, so {some(found)} both count as the foreground.")
+        return Labels((Structure("foreground", tuple(sorted(found))),), (min(found),))
     try:
         return labels_by_value(found)
     except InputError as error:

@@ -85,7 +85,7 @@ def load_scene(
         return np.flip(orientation.apply(data[0]))
 
     def mask(label_map: np.ndarray) -> np.ndarray:
-        chosen = select(label_map, structure.values)
+        chosen = select(labels.as_declared(label_map), structure.values)
         if labels.ignore is not None:
             chosen &= reference.data != labels.ignore
         return as_shown(chosen)

@@ -76,3 +76,8 @@ def write_report(
         rows=sorted(rows, key=lambda score: score.dice)[:MAX_ROWS],
         row_count=len(rows),
     )
+
+
+def is_report(path: Path) -> bool:
+    """Whether `write_report` wrote `path`, which a phrase of its template shows."""
+    return b"on each scan's own grid. Means are taken over cases" in path.read_bytes()

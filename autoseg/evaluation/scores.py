@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,3 +105,9 @@ def write_scores(path: Path, scores: Sequence[Score]) -> None:
 def read_scores(path: Path) -> list[Score]:
     rows = [{key: cell for key, cell in row.items() if cell} for row in read_csv(path)]
     return parse(list[Score], rows, path)
+
+
+def is_scores(path: Path) -> bool:
+    """Whether `path` has the columns of `write_scores`, and no others."""
+    with path.open(encoding="utf-8", errors="replace") as stream:
+        return stream.readline().strip().split(",") == [field.name for field in fields(Score)]

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from autoseg.errors import InputError
 from autoseg.evaluation.scores import METRICS, Score
+from autoseg.records import read_json
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class Summary:
             f"Cases: {self.cases}. Mean Dice {self.dice:.4f}, NSD {self.mean['nsd']:.4f} at "
             f"{self.tolerance_mm:g} mm, HD95 {self.mean['hd95']:.2f} mm."
         )
+
+
+def is_summary(path: Path) -> bool:
+    try:
+        data = read_json(path)
+    except InputError:
+        return False
+    return isinstance(data, dict) and data.keys() == {field.name for field in fields(Summary)}
 
 
 def nanmean(values: ArrayLike, axis: int = 0) -> np.ndarray:
