@@ -29,7 +29,7 @@ from autoseg.trainers.engine.loop import Loop
 from autoseg.trainers.finishing import Forecast, forecast, training_length
 from autoseg.trainers.identity import identify, new_record, start_afresh, stored_run
 from autoseg.trainers.request import Request
-from autoseg.trainers.roles import assign_roles, cases, facts
+from autoseg.trainers.roles import assign_roles, cases, check_unchanged, facts
 
 
 class Fold:
@@ -85,7 +85,7 @@ class Fold:
 
     def _validate_again(self) -> None:
         self.roles.check_unseen(load_model(self.folder).card.provenance.trained_on, self.folder)
-        self._validate(try_mirroring=True)
+        self._validate(try_mirroring=False)
 
     def _train(self, parts: Assembly) -> Forecast:
         request, roles, card = self.request, self.roles, parts.card
@@ -134,6 +134,7 @@ class Fold:
     def _validate(self, try_mirroring: bool) -> None:
         torch.backends.cudnn.benchmark = False  # it would tune again for each new size of tile
         held_out = cases(self.roles.validation), cases(self.roles.test)
+        ranks.on_first(partial(check_unchanged, self.request.planned, {*held_out[0], *held_out[1]}))
         validate(self.folder, *held_out, self.hardware, try_mirroring=try_mirroring)
         ranks.on_first(self._tidy)
 
