@@ -43,6 +43,7 @@ setup(
         "scikit-image>=0.24",
         "batchgenerators>=0.25",
         "connected-components-3d>=3.20",
+        "edt>=3.0",
         "isal>=1.7",
         "xxhash>=3.4",
         "threadpoolctl>=3.5",
