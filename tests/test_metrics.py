@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from pathlib import Path
 
 import nibabel
@@ -11,6 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from autoseg.datasets.labels import Labels, Structure
 from autoseg.evaluation import distances
+from autoseg.evaluation.masks import structure_masks
 from autoseg.evaluation.metrics import dice_scores
 from autoseg.evaluation.scores import METRICS, score_case
 from autoseg.evaluation.summary import mean_dice, summarise
@@ -94,6 +96,32 @@ def test_brute_force_under_rotation_and_shear(tilt, dense, monkeypatch):
         )
         voxel_ml = abs(np.linalg.det(affine)) / 1000
         assert found.reference_ml == pytest.approx(reference.sum() * voxel_ml)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_stray_voxels_are_scored_without_the_space_between_them(dense, monkeypatch):
+    if dense:
+        monkeypatch.setattr(distances, "DENSE_QUERIES", 0)
+        monkeypatch.setattr(distances, "DENSE_SHARE", 0)
+    reference, prediction = np.zeros((2, 40, 50, 60), bool)
+    reference[9:15, 20:26, 9:14] = prediction[10:17, 18:25, 9:16] = True
+    prediction[[0, 18, 39, 39], [49, 22, 0, 2], [3, 12, 59, 59]] = True
+    (masks,) = structure_masks([reference.view(np.uint8), prediction.view(np.uint8)], classes(1))
+    assert masks[0].size < reference.size / 20
+    found = score(reference, prediction, grid(2, 0.7, 1.3))
+    expected = brute_force(reference, prediction, np.diag([2, 0.7, 1.3]))
+    assert metrics_of(found) == pytest.approx(expected) and found.lesions_false == 4
+
+
+def test_a_poor_mask_of_a_large_structure_takes_few_bytes_a_voxel():
+    reference, prediction = np.zeros((2, 250, 200, 200), np.uint8)
+    reference[:170] = prediction[80:] = 1
+    tracemalloc.start()
+    try:
+        score_case("a", reference, prediction, np.eye(4), classes(1))
+        assert tracemalloc.get_traced_memory()[1] < 16 * reference.size
+    finally:
+        tracemalloc.stop()
 
 
 def test_offset_cubes_whose_step_equals_the_tolerance():

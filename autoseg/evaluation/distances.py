@@ -2,13 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import edt
 import numpy as np
-from scipy import ndimage
 from scipy.spatial import KDTree
+
+from autoseg.evaluation.masks import Planes
+from autoseg.volumes.boxes import slabs
 
 # Headers hold float32, so a step of 3 mm may read as 3.0000002. It is still within 3 mm.
 HEADER_ROUNDING = 1e-5
@@ -27,7 +31,7 @@ class Distances(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """The geometry of a whole image. Masks may be any box cut from it."""
+    """The geometry of a whole image. Masks may be cut from it."""
 
     steps: np.ndarray  # (3, 3): column i is one voxel's step along array axis i, in mm
     shape: tuple[int, ...]
@@ -56,15 +60,15 @@ class Grid:
 
 
 def distances(
-    reference: np.ndarray, prediction: np.ndarray, grid: Grid, tolerance_mm: float
+    reference: np.ndarray, prediction: np.ndarray, planes: Planes, grid: Grid, tolerance_mm: float
 ) -> Distances:
     """All NaN if both boolean masks are empty. If only one is, each takes its worst value."""
     present = int(reference.any()) + int(prediction.any())
     if present < 2:
         return Distances(0.0, *[grid.diagonal_mm] * 5) if present else Distances(*[math.nan] * 6)
-    shapes = [(mask, surface(mask, grid)) for mask in (reference, prediction)]
-    forth, forth_avd = _directed(*shapes[0], *shapes[1], grid)
-    back, back_avd = _directed(*shapes[1], *shapes[0], grid)
+    shapes = [(mask, off_surface(mask, grid)) for mask in (reference, prediction)]
+    forth, forth_avd = _directed(*shapes[0], *shapes[1], planes, grid)
+    back, back_avd = _directed(*shapes[1], *shapes[0], planes, grid)
     pooled = np.concatenate([forth, back])
     return Distances(
         nsd=float(np.mean(pooled <= tolerance_mm * (1 + HEADER_ROUNDING))),
@@ -76,47 +80,63 @@ def distances(
     )
 
 
-def surface(mask: np.ndarray, grid: Grid) -> np.ndarray:
-    """The voxels of `mask` with background, or the array's edge, across one of their faces."""
+def off_surface(mask: np.ndarray, grid: Grid) -> np.ndarray:
+    """False for the voxels of `mask` with background, or the array's edge, across a face."""
     inner = mask.copy()
     for axis in grid.axes:
         kept, around = inner.swapaxes(0, axis), mask.swapaxes(0, axis)
         kept[1:] &= around[:-1]
         kept[:-1] &= around[1:]
         kept[0] = kept[-1] = False
-    return mask ^ inner
+    return np.equal(mask, inner, out=inner)
 
 
 def _directed(
     source: np.ndarray,
-    source_surface: np.ndarray,
+    off_source: np.ndarray,
     target: np.ndarray,
-    target_surface: np.ndarray,
+    off_target: np.ndarray,
+    planes: Planes,
     grid: Grid,
 ) -> tuple[np.ndarray, float]:
     """The distances from surface to surface, and the mean one from all voxels to the target."""
-    # One search serves both. Voxels on the target's surface are at 0 and need none.
-    asked = np.flatnonzero((source_surface & ~target_surface) | (source & ~target))
-    found = _nearest(asked, target_surface, grid)
-    on_surface = found[source_surface.ravel()[asked]]
-    shared = np.zeros(np.count_nonzero(source_surface) - len(on_surface))
-    outside = ~target.ravel()[asked]
+    parts = slabs(source.shape)
+    queries = sum(np.count_nonzero(source[rows] > target[rows]) for rows in parts)
+    to_surface = _search(off_target, planes, grid, queries)
     # Below 30 degrees of shear, an outside voxel is always nearest to one on the surface.
-    to_target = found[outside] if grid.skew < 0.5 else _nearest(asked[outside], target, grid)
-    return np.concatenate([on_surface, shared]), float(to_target.sum() / np.count_nonzero(source))
+    to_target = None if grid.skew < 0.5 else _search(~target, planes, grid, queries)
+    on_surface, total = [], 0.0
+    for rows in parts:  # or the positions of a large structure's voxels would fill the memory
+        surface, outside = ~off_source[rows], source[rows] > target[rows]
+        # One search serves both. Voxels on the target's surface are at 0 and need none.
+        asked = np.flatnonzero((surface & off_target[rows]) | outside)
+        flat = asked + rows.start * source[0].size
+        found, is_outside = to_surface(flat), outside.ravel()[asked]
+        apart = found[surface.ravel()[asked]]
+        on_surface += [apart, np.zeros(np.count_nonzero(surface) - len(apart))]
+        total += (to_target(flat[is_outside]) if to_target else found[is_outside]).sum()
+    return np.concatenate(on_surface), float(total / np.count_nonzero(source))
 
 
-def _nearest(asked: np.ndarray, target: np.ndarray, grid: Grid) -> np.ndarray:
-    """The distance from each flat index in `asked` to the nearest voxel of `target`."""
+def _search(
+    others: np.ndarray, planes: Planes, grid: Grid, queries: int
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from flat indices to their distances from the nearest voxel not in `others`."""
+    offsets = [kept - kept[0] for kept in planes]
+    box = tuple(int(kept[-1]) + 1 for kept in offsets)
+
+    def voxels(flat: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(map(np.take, offsets, np.unravel_index(flat, others.shape)))
 
     def positions(flat: np.ndarray) -> np.ndarray:
-        return np.stack(np.unravel_index(flat, target.shape), axis=1) @ grid.steps.T
+        return np.stack(voxels(flat), axis=1) @ grid.steps.T
 
-    if grid.skew < HEADER_ROUNDING and len(asked) > max(DENSE_QUERIES, DENSE_SHARE * target.size):
-        nearest = ndimage.distance_transform_edt(
-            ~target, grid.spacing_mm, return_distances=False, return_indices=True
-        )
-        offsets = nearest.reshape(3, -1)[:, asked] - np.unravel_index(asked, target.shape)
-        return np.linalg.norm(grid.steps @ offsets, axis=0)
-    tree = KDTree(positions(np.flatnonzero(target)), 32, compact_nodes=False, balanced_tree=False)
-    return tree.query(positions(asked))[0]
+    if grid.skew < HEADER_ROUNDING and queries > max(DENSE_QUERIES, DENSE_SHARE * math.prod(box)):
+        whole = others
+        if box != others.shape:
+            whole = np.ones(box, bool)
+            whole[voxels(np.flatnonzero(~others))] = False
+        field = edt.edt(np.ascontiguousarray(whole), anisotropy=grid.spacing_mm)
+        return lambda flat: field[voxels(flat)].astype(float)
+    tree = KDTree(positions(np.flatnonzero(~others)), 32, compact_nodes=False, balanced_tree=False)
+    return lambda flat: tree.query(positions(flat))[0]

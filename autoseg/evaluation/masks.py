@@ -1,12 +1,14 @@
-"""The mask of each structure, cut to its bounding box, so that work follows its size."""
+"""The mask of each structure, cut to the planes that hold it, so that work follows its size."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from autoseg.datasets.labels import Labels
-from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, values_in
-from autoseg.volumes.label_maps import extents
+from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, slabs
+
+Planes = tuple[np.ndarray, ...]  # along each axis, the indices that a cut keeps, rising
 
 
 def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
@@ -18,27 +20,65 @@ def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
 
 
 def structure_masks(maps: Sequence[np.ndarray], labels: Labels) -> Iterator[list[np.ndarray]]:
-    """For each structure, its mask in each label map, cut to the box around them all.
+    """The masks of `structure_cuts`, for counting voxels and components."""
+    return (masks for masks, _ in structure_cuts(maps, labels))
 
-    Voxels that the first map marks as ignored are in no mask.
+
+def structure_cuts(
+    maps: Sequence[np.ndarray], labels: Labels
+) -> Iterator[tuple[list[np.ndarray], Planes]]:
+    """For each structure, its mask in each label map, and the planes that they were cut to.
+
+    Voxels touch in the cut just as they do in the map. Those that the first map marks as ignored
+    are in no mask.
     """
     outer = _join([bounding_box(label_map) for label_map in maps])
     maps = [label_map[outer] for label_map in maps]
-    by_value = [_value_boxes(label_map, labels.values) for label_map in maps]
+    filled = _filled_planes(maps, labels.values)
     for structure in labels.structures:
-        box = _join([found.get(value, NOWHERE) for found in by_value for value in structure.values])
-        masks = [select(label_map[box], structure.values) for label_map in maps]
+        rows = np.searchsorted(labels.values, structure.values)
+        planes = _planes_to_keep([axis[rows].any(0) for axis in filled])
+        cuts = [_cut(label_map, planes) for label_map in maps]
+        masks = [select(cut, structure.values) for cut in cuts]
         if labels.ignore is not None:
-            annotated = maps[0][box] != labels.ignore
-            masks = [mask & annotated for mask in masks]
-        yield masks
+            for mask in masks:
+                mask &= cuts[0] != labels.ignore
+        yield masks, planes
 
 
-def _value_boxes(label_map: np.ndarray, values: Sequence[int]) -> dict[int, Box]:
-    """A box that holds each value that is there."""
-    if len(values) == 2 or not label_map.size:
-        return dict.fromkeys(values, tuple(slice(0, size) for size in label_map.shape))
-    return {value: extent.box for value, extent in extents(label_map, values_in(label_map)).items()}
+def _filled_planes(maps: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
+    """For each axis, whether each of `values` occurs in each plane: (values, planes)."""
+    shape = maps[0].shape
+    filled = [np.zeros((len(values) + 1, size), bool) for size in shape]
+    for label_map in maps if maps[0].size else ():
+        for rows in slabs(shape):
+            slab = np.ascontiguousarray(label_map[rows])
+            # A value's runs along one axis begin in every plane of the other two that holds it.
+            for along in (1, 2):
+                starts, turned = slab != 0, slab.swapaxes(0, along)
+                starts.swapaxes(0, along)[1:] &= turned[1:] != turned[:-1]
+                z, y, x = np.unravel_index(np.flatnonzero(starts), slab.shape)
+                found = np.searchsorted(values, slab[z, y, x])
+                for axis, index in zip(filled, (z + rows.start, y, x), strict=True):
+                    axis[found, index] = True
+    return filled
+
+
+def _planes_to_keep(filled: Sequence[np.ndarray]) -> Planes:
+    """The box round a structure, or if stray voxels blow that up, one empty plane for each gap."""
+    held = [np.flatnonzero(axis) for axis in filled]
+    if not len(held[0]):
+        return tuple(held)
+    box = tuple(np.arange(indices[0], indices[-1] + 1) for indices in held)
+    narrow = tuple(np.union1d(indices, indices[:-1] + 1) for indices in held)
+    return narrow if 2 * math.prod(map(len, narrow)) < math.prod(map(len, box)) else box
+
+
+def _cut(label_map: np.ndarray, planes: Planes) -> np.ndarray:
+    box = tuple(slice(kept[0], kept[-1] + 1) for kept in planes) if len(planes[0]) else NOWHERE
+    if label_map[box].shape == tuple(map(len, planes)):
+        return label_map[box]
+    return label_map[np.ix_(*planes[:2])].take(planes[2], axis=2)
 
 
 def _join(parts: Sequence[Box]) -> Box:

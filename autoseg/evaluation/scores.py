@@ -10,7 +10,7 @@ import numpy as np
 
 from autoseg.datasets.labels import Labels
 from autoseg.evaluation.distances import Grid, distances
-from autoseg.evaluation.masks import structure_masks
+from autoseg.evaluation.masks import structure_cuts
 from autoseg.evaluation.metrics import lesions, overlap
 from autoseg.evaluation.tables import read_csv, write_csv
 from autoseg.records import parse
@@ -82,7 +82,7 @@ def score_case(
     """A score for each structure, from two (Z, Y, X) maps of label values on one grid."""
     grid = Grid(affine[:3, :3], reference.shape)
     voxel_ml = Volume(reference[None], affine).voxel_ml
-    pairs = structure_masks([reference, prediction], labels)
+    cuts = structure_cuts([reference, prediction], labels)
     return [
         Score(
             case=name,
@@ -91,10 +91,10 @@ def score_case(
             reference_ml=int(np.count_nonzero(true)) * voxel_ml,
             prediction_ml=int(np.count_nonzero(predicted)) * voxel_ml,
             **overlap(true, predicted)._asdict(),
-            **distances(true, predicted, grid, tolerance_mm)._asdict(),
+            **distances(true, predicted, planes, grid, tolerance_mm)._asdict(),
             **lesions(true, predicted)._asdict(),
         )
-        for structure, (true, predicted) in zip(labels.structures, pairs, strict=True)
+        for structure, ((true, predicted), planes) in zip(labels.structures, cuts, strict=True)
     ]
 
 
