@@ -4,6 +4,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from autoseg.experiment_planning.converters.run import convert
 from autoseg.experiment_planning.run import plan_and_preprocess
 from tests.planning import Project, assert_same_arrays
 from tests.refusal import refused
@@ -159,3 +160,13 @@ def test_255_beside_the_declared_value_is_refused(tmp_path):
     with project.voxels(project.label(0)) as data:
         data[0, 0, 0] = 255
     assert "label values [255]" in project.refusal()
+
+
+@pytest.mark.parametrize("options", [{}, {"labels": {"nodule": 1}}])
+def test_masks_of_1_and_of_255_convert_to_one_class(options, tmp_path):
+    project = Project(tmp_path, cases=2, classes=1)
+    with project.voxels(project.label(0)) as data:
+        data *= 255
+    scans, masks = project.raw / "imagesTr", project.raw / "labelsTr"
+    convert("folders", scans, 2, masks=masks, root=tmp_path, **options)
+    assert plan_and_preprocess(2, root=tmp_path).labels.values == (0, 1)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from autoseg.datasets.cases import Case, name_fault
-from autoseg.datasets.description import labels_from_json
+from autoseg.datasets.description import labels_by_value, labels_from_json
+from autoseg.datasets.labels import WHITE
 from autoseg.datasets.workspace import NUMBERED, Workspace, matching_folders
 from autoseg.datasets.writing import writing_dataset
 from autoseg.errors import InputError, raise_faults
@@ -60,7 +61,9 @@ def convert(
             found = for_each(
                 pairs, lambda pair: _write_case(conversion, *pair), "Converting", worker_count()
             )
-            values = set().union(*found)
+            # Planning reads the masks of 0 and 255 among them as the same class.
+            two_valued = set(map(tuple, found)) - {()} == {(1,), (WHITE,)}
+            values = {1} if two_valued else set().union(*found)
             write_json(folder / "dataset.json", _description(conversion, values, targets, origin))
         elif changed := [case.name for case, target in pairs if not _is_current(case, target)]:
             raise InputError(
@@ -160,6 +163,8 @@ def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
     values = set()
     if case.label and target.label:
         mask = conversion.read_label(case.label, first).data[0]
+        if conversion.labels:
+            mask = labels_by_value(conversion.labels.values()).as_declared(mask)
         values = set(values_in(mask))
         if conversion.labels and (undeclared := values - {0, *conversion.labels.values()}):
             raise InputError(
