@@ -207,6 +207,19 @@ def test_regions_join_their_values_and_ignored_voxels_count_for_nothing():
     assert score_case("case", reference, prediction, np.eye(4), labels)[0].label == "1+2"
 
 
+def test_one_drawn_slice_has_the_distances_of_its_outline():
+    reference, prediction = np.full((5, 30, 30), 9, np.uint8), np.zeros((5, 30, 30), np.uint8)
+    reference[2] = 0
+    reference[2, 5:20, 5:20] = prediction[1:4, 9:24, 5:22] = 1
+    found = score_case("a", reference, prediction, grid(5, 1, 1), classes(1, ignore=9))[0]
+    expected = brute_force(reference[2] == 1, prediction[2] == 1, np.eye(2))
+    assert metrics_of(found) == pytest.approx(expected)
+
+    reference[2, 3:22, 3:22], reference[2, 12, 8:16] = 9, 1  # a scribble shows no border
+    found = score_case("a", reference, prediction, grid(5, 1, 1), classes(1, ignore=9))[0]
+    assert found.dice > 0 and math.isnan(found.hd95)
+
+
 def test_volumes_and_lesion_counts():
     mask = np.zeros((6, 8, 8), np.uint8)
     mask[0, :2, :2] = mask[4:, 5:, 5:] = 4

@@ -11,7 +11,7 @@ import edt
 import numpy as np
 from scipy.spatial import KDTree
 
-from autoseg.evaluation.masks import Planes
+from autoseg.evaluation.masks import Cut, Planes
 from autoseg.volumes.boxes import slabs
 
 # Headers hold float32, so a step of 3 mm may read as 3.0000002. It is still within 3 mm.
@@ -59,16 +59,20 @@ class Grid:
         return 1 - float(np.linalg.eigvalsh(directions.T @ directions)[0])
 
 
-def distances(
-    reference: np.ndarray, prediction: np.ndarray, planes: Planes, grid: Grid, tolerance_mm: float
-) -> Distances:
-    """All NaN if both boolean masks are empty. If only one is, each takes its worst value."""
-    present = int(reference.any()) + int(prediction.any())
-    if present < 2:
-        return Distances(0.0, *[grid.diagonal_mm] * 5) if present else Distances(*[math.nan] * 6)
-    shapes = [(mask, off_surface(mask, grid)) for mask in (reference, prediction)]
-    forth, forth_avd = _directed(*shapes[0], *shapes[1], planes, grid)
-    back, back_avd = _directed(*shapes[1], *shapes[0], planes, grid)
+def distances(cut: Cut, grid: Grid, tolerance_mm: float) -> Distances:
+    """From a reference and a prediction. All NaN if both are empty, or if the annotated voxels
+    show no border of the reference. Otherwise, an empty surface gives each its worst value.
+    """
+    shapes = [(mask, off_surface(mask, cut.ignored, grid)) for mask in cut.masks]
+    lacking = [off.all() for _, off in shapes]
+    if lacking[0] and (cut.masks[0].any() or not cut.masks[1].any()):
+        return Distances(*[math.nan] * 6)
+    if any(lacking):
+        return Distances(0.0, *[grid.diagonal_mm] * 5)
+    # Below 30 degrees of shear, an outside voxel is always nearest to one on a closed surface.
+    by_surface = grid.skew < 0.5 and (cut.ignored is None or not cut.ignored.any())
+    forth, forth_avd = _directed(*shapes[0], *shapes[1], cut.planes, grid, by_surface)
+    back, back_avd = _directed(*shapes[1], *shapes[0], cut.planes, grid, by_surface)
     pooled = np.concatenate([forth, back])
     return Distances(
         nsd=float(np.mean(pooled <= tolerance_mm * (1 + HEADER_ROUNDING))),
@@ -80,14 +84,14 @@ def distances(
     )
 
 
-def off_surface(mask: np.ndarray, grid: Grid) -> np.ndarray:
+def off_surface(mask: np.ndarray, ignored: np.ndarray | None, grid: Grid) -> np.ndarray:
     """False for the voxels of `mask` with background, or the array's edge, across a face."""
-    inner = mask.copy()
+    inner, not_background = mask.copy(), mask if ignored is None else mask | ignored
     for axis in grid.axes:
-        kept, around = inner.swapaxes(0, axis), mask.swapaxes(0, axis)
+        kept, around = inner.swapaxes(0, axis), not_background.swapaxes(0, axis)
         kept[1:] &= around[:-1]
         kept[:-1] &= around[1:]
-        kept[0] = kept[-1] = False
+        kept[:1] = kept[-1:] = False
     return np.equal(mask, inner, out=inner)
 
 
@@ -98,13 +102,13 @@ def _directed(
     off_target: np.ndarray,
     planes: Planes,
     grid: Grid,
+    by_surface: bool,
 ) -> tuple[np.ndarray, float]:
     """The distances from surface to surface, and the mean one from all voxels to the target."""
     parts = slabs(source.shape)
-    queries = sum(np.count_nonzero(source[rows] > target[rows]) for rows in parts)
+    queries = sum(int(np.count_nonzero(source[rows] > target[rows])) for rows in parts)
     to_surface = _search(off_target, planes, grid, queries)
-    # Below 30 degrees of shear, an outside voxel is always nearest to one on the surface.
-    to_target = None if grid.skew < 0.5 else _search(~target, planes, grid, queries)
+    to_target = None if by_surface else _search(~target, planes, grid, queries)
     on_surface, total = [], 0.0
     for rows in parts:  # or the positions of a large structure's voxels would fill the memory
         surface, outside = ~off_source[rows], source[rows] > target[rows]

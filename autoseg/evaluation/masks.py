@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,14 @@ from autoseg.datasets.labels import Labels
 from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, slabs
 
 Planes = tuple[np.ndarray, ...]  # along each axis, the indices that a cut keeps, rising
+
+
+class Cut(NamedTuple):
+    """One structure. Voxels touch here just as they do in the label maps."""
+
+    masks: list[np.ndarray]  # of each map
+    planes: Planes
+    ignored: np.ndarray | None  # by the first map; these voxels are in no mask
 
 
 def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
@@ -21,35 +30,32 @@ def select(label_map: np.ndarray, values: Sequence[int]) -> np.ndarray:
 
 def structure_masks(maps: Sequence[np.ndarray], labels: Labels) -> Iterator[list[np.ndarray]]:
     """The masks of `structure_cuts`, for counting voxels and components."""
-    return (masks for masks, _ in structure_cuts(maps, labels))
+    return (cut.masks for cut in structure_cuts(maps, labels))
 
 
-def structure_cuts(
-    maps: Sequence[np.ndarray], labels: Labels
-) -> Iterator[tuple[list[np.ndarray], Planes]]:
-    """For each structure, its mask in each label map, and the planes that they were cut to.
-
-    Voxels touch in the cut just as they do in the map. Those that the first map marks as ignored
-    are in no mask.
-    """
+def structure_cuts(maps: Sequence[np.ndarray], labels: Labels) -> Iterator[Cut]:
     outer = _join([bounding_box(label_map) for label_map in maps])
     maps = [label_map[outer] for label_map in maps]
     filled = _filled_planes(maps, labels.values)
     for structure in labels.structures:
         rows = np.searchsorted(labels.values, structure.values)
-        planes = _planes_to_keep([axis[rows].any(0) for axis in filled])
+        held = [axis[rows].max(0) for axis in filled]
+        if labels.ignore is not None:  # the planes around show which borders were annotated
+            held = [np.pad(axis, 1) for axis in held]
+            held = [axis[:-2] | axis[1:-1] | axis[2:] for axis in held]
+        planes = _planes_to_keep(held)
         cuts = [_cut(label_map, planes) for label_map in maps]
         masks = [select(cut, structure.values) for cut in cuts]
-        if labels.ignore is not None:
-            for mask in masks:
-                mask &= cuts[0] != labels.ignore
-        yield masks, planes
+        ignored = None if labels.ignore is None else cuts[0] == labels.ignore
+        if ignored is not None:
+            masks = [mask > ignored for mask in masks]
+        yield Cut(masks, planes, ignored)
 
 
 def _filled_planes(maps: Sequence[np.ndarray], values: Sequence[int]) -> list[np.ndarray]:
     """For each axis, whether each of `values` occurs in each plane: (values, planes)."""
     shape = maps[0].shape
-    filled = [np.zeros((len(values) + 1, size), bool) for size in shape]
+    filled = [np.zeros((len(values), size), bool) for size in shape]
     for label_map in maps if maps[0].size else ():
         for rows in slabs(shape):
             slab = np.ascontiguousarray(label_map[rows])
@@ -58,7 +64,9 @@ def _filled_planes(maps: Sequence[np.ndarray], values: Sequence[int]) -> list[np
                 starts, turned = slab != 0, slab.swapaxes(0, along)
                 starts.swapaxes(0, along)[1:] &= turned[1:] != turned[:-1]
                 z, y, x = np.unravel_index(np.flatnonzero(starts), slab.shape)
-                found = np.searchsorted(values, slab[z, y, x])
+                found = slab[z, y, x]
+                # The ignore label counts for the background's row, which nothing reads.
+                found = np.searchsorted(values, found) * np.isin(found, values)
                 for axis, index in zip(filled, (z + rows.start, y, x), strict=True):
                     axis[found, index] = True
     return filled

@@ -91,10 +91,11 @@ def score_case(
             reference_ml=int(np.count_nonzero(true)) * voxel_ml,
             prediction_ml=int(np.count_nonzero(predicted)) * voxel_ml,
             **overlap(true, predicted)._asdict(),
-            **distances(true, predicted, planes, grid, tolerance_mm)._asdict(),
+            **distances(cut, grid, tolerance_mm)._asdict(),
             **lesions(true, predicted)._asdict(),
         )
-        for structure, ((true, predicted), planes) in zip(labels.structures, cuts, strict=True)
+        for structure, cut in zip(labels.structures, cuts, strict=True)
+        for true, predicted in [cut.masks]
     ]
 
 
