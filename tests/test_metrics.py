@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from pathlib import Path
 
 import nibabel
@@ -11,6 +12,7 @@ from scipy.spatial.transform import Rotation
 
 from autoseg.datasets.labels import Labels, Structure
 from autoseg.evaluation import distances
+from autoseg.evaluation.masks import structure_masks
 from autoseg.evaluation.metrics import dice_scores
 from autoseg.evaluation.scores import METRICS, score_case
 from autoseg.evaluation.summary import mean_dice, summarise
@@ -96,6 +98,32 @@ def test_brute_force_under_rotation_and_shear(tilt, dense, monkeypatch):
         assert found.reference_ml == pytest.approx(reference.sum() * voxel_ml)
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_stray_voxels_are_scored_without_the_space_between_them(dense, monkeypatch):
+    if dense:
+        monkeypatch.setattr(distances, "DENSE_QUERIES", 0)
+        monkeypatch.setattr(distances, "DENSE_SHARE", 0)
+    reference, prediction = np.zeros((2, 40, 50, 60), bool)
+    reference[9:15, 20:26, 9:14] = prediction[10:17, 18:25, 9:16] = True
+    prediction[[0, 18, 39, 39], [49, 22, 0, 2], [3, 12, 59, 59]] = True
+    (masks,) = structure_masks([reference.view(np.uint8), prediction.view(np.uint8)], classes(1))
+    assert masks[0].size < reference.size / 20
+    found = score(reference, prediction, grid(2, 0.7, 1.3))
+    expected = brute_force(reference, prediction, np.diag([2, 0.7, 1.3]))
+    assert metrics_of(found) == pytest.approx(expected) and found.lesions_false == 4
+
+
+def test_a_poor_mask_of_a_large_structure_takes_few_bytes_a_voxel():
+    reference, prediction = np.zeros((2, 250, 200, 200), np.uint8)
+    reference[:170] = prediction[80:] = 1
+    tracemalloc.start()
+    try:
+        score_case("a", reference, prediction, np.eye(4), classes(1))
+        assert tracemalloc.get_traced_memory()[1] < 16 * reference.size
+    finally:
+        tracemalloc.stop()
+
+
 def test_offset_cubes_whose_step_equals_the_tolerance():
     reference, prediction = np.zeros((2, 12, 16, 16), bool)
     reference[2:6, 2:9, 2:9] = prediction[3:7, 4:11, 2:9] = True
@@ -177,6 +205,19 @@ def test_regions_join_their_values_and_ignored_voxels_count_for_nothing():
     prediction = np.array([[[1, 1, 2, 2, 0, 2, 1, 0]]])
     assert dice_scores(reference, prediction, labels) == pytest.approx([6 / 8, 2 / 4])
     assert score_case("case", reference, prediction, np.eye(4), labels)[0].label == "1+2"
+
+
+def test_one_drawn_slice_has_the_distances_of_its_outline():
+    reference, prediction = np.full((5, 30, 30), 9, np.uint8), np.zeros((5, 30, 30), np.uint8)
+    reference[2] = 0
+    reference[2, 5:20, 5:20] = prediction[1:4, 9:24, 5:22] = 1
+    found = score_case("a", reference, prediction, grid(5, 1, 1), classes(1, ignore=9))[0]
+    expected = brute_force(reference[2] == 1, prediction[2] == 1, np.eye(2))
+    assert metrics_of(found) == pytest.approx(expected)
+
+    reference[2, 3:22, 3:22], reference[2, 12, 8:16] = 9, 1  # a scribble shows no border
+    found = score_case("a", reference, prediction, grid(5, 1, 1), classes(1, ignore=9))[0]
+    assert found.dice > 0 and math.isnan(found.hd95)
 
 
 def test_volumes_and_lesion_counts():
