@@ -19,7 +19,7 @@ REMEDY = (
 )
 # A training step of a narrow network is held back by the memory on most GPUs, and by arithmetic
 # on those without tensor cores. These are the nominal operations that it reaches of each.
-FLOPS_PER_BYTE = 24
+FLOPS_PER_BYTE = 13  # measured on an H200
 SHARE_OF_PEAK = 0.4
 GRADIENT_TOLERANCE = 0.02  # rounding gives a tenth of this, and a faulty operator many times it
 

@@ -1,5 +1,6 @@
 """The CUDA path, where there is a GPU."""
 
+import gc
 from copy import deepcopy
 from dataclasses import replace
 
@@ -92,6 +93,8 @@ def test_a_replayed_step_is_the_step_itself(root, name, exact):
 def test_the_default_step_runs_within_8_gb(root, name, classes):
     """Of which CUDA's own context takes about half a GB."""
     hardware = choose_hardware("cuda")
+    gc.collect()
+    torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(min(1.0, 7.4 * 2**30 / torch.cuda.mem_get_info()[1]))
     try:
         parts = full_size_run(root, name, classes, hardware)

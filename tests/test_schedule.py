@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from autoseg.trainers.budget import Budget
+from autoseg.trainers.engine.clock import Clock
 from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.finishing import training_length
-from autoseg.trainers.engine.clock import Clock
 from tests.training import log_rows, train, workspace
 
 

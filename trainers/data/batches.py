@@ -2,6 +2,7 @@
 
 import random
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
@@ -165,3 +166,4 @@ def _leave_signals_to_parent(_: int) -> None:
     """A terminal, torchrun or Slurm signals every process. The parent saves, then ends these."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    sys.excepthook = lambda *_: None  # all that reaches it is that the parent was killed

@@ -1,7 +1,8 @@
 """One optimisation step, in the precision and on the devices at hand. It never waits on a GPU."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.engine.joint import share_batch_norms
 from autoseg.trainers.engine.replay import Replay
 from autoseg.trainers.teacher import Scales, Teacher
+
+T = TypeVar("T")
 
 
 class Learner:
@@ -65,13 +68,16 @@ class Learner:
         return self.student is not self._uncompiled
 
     def compile(self) -> None:
-        """The next step compiles the networks, which takes a minute or two."""
+        """The next step compiles the networks, which takes minutes."""
         # All networks run through Scales.forward. Earlier folds would use up its allowance of
         # graphs, and the teacher's smaller batch would make the student's sizes symbolic.
         torch.compiler.reset()
-        self.student = torch.compile(self._uncompiled, dynamic=False)
+        self._wrap(partial(torch.compile, dynamic=False))
+
+    def _wrap(self, wrapper: Callable[[Any], Any]) -> None:
+        self.student = wrapper(self._uncompiled)
         if self.teacher:
-            self.teacher.scales = torch.compile(Scales(self.teacher.network), dynamic=False)
+            self.teacher.scales = wrapper(Scales(self.teacher.network))
 
     def parts(self) -> dict[str, Any]:
         """All that a checkpoint holds."""
@@ -79,21 +85,28 @@ class Learner:
         return parts | ({"teacher": self.teacher.network} if self.teacher else {})
 
     def step(self, batch: Batch, step: int, done: float) -> dict[str, Tensor]:
+        return self._surely(partial(self._step, batch, step, done))
+
+    def _surely(self, work: Callable[[], T]) -> T:
+        """If replaying or compiling is what fails, do without it: they only save time."""
         try:
-            return self._step(batch, step, done)
+            return work()
         except Exception as error:
-            if not self.compiled or is_out_of_memory(error):
-                raise
             cause = str(error).strip().partition("\n")[0]
-            if self.trainer.settings.compile:
+            if is_out_of_memory(error) and self.replay:
+                log.info("Going on without CUDA graphs, which need more memory than is free.")
+                self.replay = None
+            elif is_out_of_memory(error) or not self.compiled:
+                raise
+            elif self.trainer.settings.compile:
                 raise InputError(
                     f"The compiled step failed: {cause}. Run it again with --set compile=false."
                 ) from error
-        log.info(f"Going on without torch.compile, which failed: {cause}")
-        self.student = self._uncompiled
-        if self.teacher:
-            self.teacher.scales = Scales(self.teacher.network)
-        return self._step(batch, step, done)
+            else:
+                log.info(f"Going on without torch.compile, which failed: {cause}")
+                self._wrap(lambda module: module)
+        self.optimiser.zero_grad()  # the gradients of a recorded step hold on to its memory
+        return self._surely(work)
 
     def _step(self, batch: Batch, step: int, done: float) -> dict[str, Tensor]:
         self._reseed(step)
@@ -129,8 +142,8 @@ class Learner:
     def _set_rates(self, factor: float | Tensor) -> None:
         for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
-            if self.replay and "capturable" in group:
-                group["capturable"] = torch.cuda.is_current_stream_capturing()
+            if "capturable" in group:
+                group["capturable"] = bool(self.replay) and torch.cuda.is_current_stream_capturing()
 
     def _reseed(self, step: int) -> None:
         """Dropout and noise follow from the step, so a checkpoint needs no generator state."""
@@ -139,11 +152,11 @@ class Learner:
         if self.hardware.device.type in ("cuda", "mps"):
             torch.get_device_module(self.hardware.device).manual_seed(seed)
 
-    @torch.no_grad()
     def held_out_loss(self, batch: Batch) -> float:
-        if self.replay and torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() / 2:
-            self.optimiser.zero_grad()
-            self.replay.release()
+        return self._surely(partial(self._held_out_loss, batch))
+
+    @torch.no_grad()
+    def _held_out_loss(self, batch: Batch) -> float:
         self.network.eval()
         with self.hardware.autocast():
             heads = self.network.forward_scales(batch.image)

@@ -31,8 +31,8 @@ LOG_ROWS = 120  # reading a loss waits for the GPU, so it is done this often and
 LOG_SECONDS = 10
 HELD_OUT_POINTS = 20
 HELD_OUT_STEPS = 10  # the fewest between two points, so that the curve costs little
-# Compiling takes up to two minutes and saves about a third of the rest.
-COMPILE_FROM_SECONDS = 900
+# On two cores, compiling takes one to three minutes. It saves up to a third of the rest.
+COMPILE_FROM_SECONDS = 1200
 TIMED_STEPS = 50  # after these, the seconds that are left are known well enough
 
 

@@ -41,7 +41,7 @@ class Replay:
         self, kind: Hashable, work: Callable[..., Results], inputs: Sequence[Tensor]
     ) -> Results:
         """A first step chooses kernels and makes the optimiser's state, so it is not recorded."""
-        self.release()
+        self._graph, self._results = None, {}
         self._inputs = [values.clone() for values in inputs]
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -49,7 +49,3 @@ class Replay:
         self._stream.synchronize()
         self._kind = kind
         return results
-
-    def release(self) -> None:
-        """Hand back the memory of the recorded step, which no other work can use."""
-        self._graph, self._results = None, {}
