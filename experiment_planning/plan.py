@@ -87,6 +87,11 @@ class Configuration(Record):
     batch_dice: bool = False
     previous_stage: str | None = None  # the configuration whose mask is a further input
 
+    @property
+    def kind(self) -> str:
+        """Which of the planner's entries it is like, whatever its own name."""
+        return "2d" if self.spacing_mm[0] is None else "3d_cascade" if self.previous_stage else "3d"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Record):

@@ -1,16 +1,17 @@
 """From a fingerprint to a plan, with a reason for each decision."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autoseg.datasets.dataset import Dataset, labels_by_value
 from autoseg.datasets.labels import Labels
-from autoseg.experiment_planning.channels import CT, channel_names, plan_channel
+from autoseg.experiment_planning.channels import CT, channel_names, close_to, plan_channel
 from autoseg.experiment_planning.fingerprint import Fingerprint
 from autoseg.experiment_planning.mirroring import swapping_axes
 from autoseg.experiment_planning.plan import Channel, Configuration, Plan, Spacing, dimensions
+from autoseg.experiment_planning.plan_file import baseline
 from autoseg.experiment_planning.presets import BATCH, BATCH_2D, Preset, find_preset
 from autoseg.experiment_planning.sizing import Sizer, target_spacing
 from autoseg.experiment_planning.topology import fit_topology
@@ -58,6 +59,32 @@ def make_plan(dataset: Dataset, fingerprint: Fingerprint, options: Options) -> P
         reasons=reasons,
         asked=("folds",) * bool(options.folds) + ("transpose",) * (transpose != natural),
     )
+
+
+def from_labels_of(
+    plan: Plan, dataset: Dataset, fingerprint: Fingerprint, names: Collection[str], exact: bool
+) -> Plan:
+    """`plan` with the windows and mirror axes that the labels of these cases alone give.
+
+    Edits stay. Unless `exact`, so does a window that is as good as the same, to share its cache,
+    and no axis is added.
+    """
+    cases = {
+        name: facts if name in names else replace(facts, intensities=())
+        for name, facts in fingerprint.cases.items()
+    }
+    preset, planned = find_preset(plan.preset) if plan.preset else None, baseline(plan)
+    own = _channels(dataset, replace(fingerprint, cases=cases), preset, {})
+    channels = tuple(
+        stored if stored != unedited or (close_to(stored, channel) and not exact) else channel
+        for stored, unedited, channel in zip(plan.channels, planned.channels, own, strict=True)
+    )
+    if preset or plan.mirror_axes != planned.mirror_axes:
+        return replace(plan, channels=channels)
+    swaps = swapping_axes([cases[name] for name in names])
+    axes = range("3d" not in planned.configurations, 3) if exact else plan.mirror_axes
+    kept = tuple(axis for axis in axes if plan.transpose[axis] not in swaps)
+    return replace(plan, channels=channels, mirror_axes=kept)
 
 
 def values_found(fingerprint: Fingerprint) -> list[int]:

@@ -64,6 +64,10 @@ def carry_over(earlier: Plan | None, fresh: Plan, path: Path) -> Plan:
     before = baseline(earlier).channels
     if len(before) == len(fresh.channels) and all(map(close_to, before, fresh.channels)):
         fresh = replace(fresh, channels=before)
+    # Stopped runs go on as planned: more axes are only ever a small gain.
+    if earlier.transpose == fresh.transpose and (earlier.preset, fresh.preset) == (None, None):
+        axes = tuple(axis for axis in fresh.mirror_axes if axis in baseline(earlier).mirror_axes)
+        fresh = replace(fresh, mirror_axes=axes)
     if edits := edited_parts(earlier):
         log.info(f"Keeping the edits of {some(edits)} in {path}; --overwrite discards them.")
     return keep_edits(earlier, fresh)

@@ -1,8 +1,9 @@
 """Two CPU processes over gloo on 127.0.0.1, folds side by side, and submitit's local executor."""
 
-import signal
+import re
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ from autoseg import InputError
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.trainers import spread
 from autoseg.trainers.request import make_request
+from tests.preempted import Preempted
 from tests.rank_gradients import one_step
 from tests.training import (
     SMALL,
@@ -25,6 +27,16 @@ from tests.training import (
     wait_until,
     workspace,
 )
+
+FAILING_RANK = """
+import threading, torch.distributed
+from autoseg import ranks
+ranks.LEAVING_SECONDS = 1
+torch.distributed.destroy_process_group = threading.Event().wait  # as NCCL may
+with ranks.together():
+    ranks.gather(None)
+    ranks.gather(1 / ranks.rank())
+"""
 
 
 @pytest.fixture
@@ -98,18 +110,21 @@ def test_folds_spread_over_devices_equal_those_trained_in_turn(root):
         assert same_weights(asked.run_folder() / f"fold_{fold}", alone)
 
 
-def test_a_preempted_job_saves_and_resumes(root):
-    asked = request(root, 200)
-    folder = asked.run_folder() / "fold_0"
+def test_a_preempted_job_saves_and_resumes(root, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))  # for the trainer
+    asked = replace(request(root, 12), trainer_type=Preempted)
     (job,) = spread.submit(asked, ["0"], {}, cluster="local")
-    wait_until((folder / "checkpoint.pt").exists, job._process)
-    (task,) = psutil.Process(job._process.pid).children()
-    task.send_signal(signal.SIGTERM)  # which Slurm may send first
-    wait_until(lambda: "Resuming at step" in job.stdout(), job._process)
-    task.send_signal(signal.SIGUSR2)  # Slurm's warning
     spread.wait_for([job])
-    assert job.stdout().count("Resuming at step") == 2
-    assert same_weights(folder, train(root, steps=200, name="alone").folder)
+    assert re.findall(r"Resuming at step (\d+)", job.stdout()) == ["4", "8"]
+    assert same_weights(asked.run_folder() / "fold_0", train(root, steps=12, name="alone").folder)
+
+
+def test_a_failed_rank_ends_the_job_even_if_leaving_the_group_blocks(root):
+    script = root / "fail.py"
+    script.write_text(FAILING_RANK)
+    process = torchrun(script)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode and "ZeroDivisionError" in output
 
 
 def test_slurm_without_a_cluster_is_refused(root, monkeypatch):

@@ -112,6 +112,9 @@ def test_only_classes_that_keep_their_sides_rule_out_an_axis():
     assert swaps(lambda _: placed(rng, twins, sizes={3: 100_000})) == {}
     assert swaps(lambda _: placed(rng, {1: (9, 9, 9), 2: (9, 9, 10)})) == {}
     assert swaps(lambda _: placed(rng, dict(enumerate(rng.normal(0, 40, (2, 3)), 1)))) == {}
+    # A heart: one of the two lies within a wall. Twins with a wall each stay twins.
+    assert swaps(lambda _: placed(rng, twins | {8: twins[7]})) == {}
+    assert swaps(lambda _: placed(rng, twins | {4: twins[3], 8: twins[7]})) == {2: (3, 7)}
     # One side in each scan, and twins among many classes that lie anywhere.
     assert swaps(lambda n: placed(rng, dict([list(twins.items())[n % 2]]))) == {2: (3, 7)}
     others = dict.fromkeys(range(10, 60), (0, 0, 0))

@@ -15,8 +15,9 @@ from autoseg.cli.train import main
 from autoseg.experiment_planning.cache import CachedCase
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.trainers.registry import MODULES, find_trainer
+from autoseg.trainers.roles import assign_roles
 from tests.synthetic import blob_case, make_dataset
-from tests.training import edit_json, log_rows, same_weights, train, workspace
+from tests.training import edit_json, log_rows, make_trainer, same_weights, train, workspace
 
 NAME = "Dataset001_Blobs"
 
@@ -124,6 +125,52 @@ def test_an_edited_patch_wins_over_the_trainers_own(root):
     plans = root / "preprocessed" / NAME / "plans.json"
     edit_json(plans, lambda plan: plan["configurations"]["3d"].update(patch=[4, 8, 16]))
     assert train(root, settings={"patch": None}).cards["0"].patch == (4, 8, 16)
+
+
+def test_auto_keeps_edited_levels_and_batch_dice(root):
+    edits = {"kernels": [[1, 3, 3], [3, 5, 5]], "strides": [[1, 1, 1], [1, 2, 2]]}
+
+    def edit(plan):
+        plan["configurations"]["3d"].update(edits)
+        plan["configurations"]["2d"].update(batch_dice=False)
+
+    edit_json(root / "preprocessed" / NAME / "plans.json", edit)
+    arguments = train(root, steps=1).cards["0"].network.arguments
+    assert {key: arguments[key] for key in edits} == edits
+    joint = [make_trainer(root, "Auto", configuration=c).loss.batch_dice for c in ("3d", "2d")]
+    assert joint == [True, False]
+
+
+def test_a_new_configuration_trains_under_its_name(root):
+    def add(plan):
+        entries = plan["configurations"]
+        entries |= {"coarse": entries["3d"] | {"spacing_mm": [2, 2, 2]}, "slices": entries["2d"]}
+
+    edit_json(root / "preprocessed" / NAME / "plans.json", add)
+    assert train(root, configuration="coarse", steps=1).cards["0"].preprocessing.spacing_mm == (
+        2,
+        2,
+        2,
+    )
+    assert train(root, "DLA", 0, "slices", {"batch": 2}, steps=1).folder.parent.name == "DLA_slices"
+    with pytest.raises(InputError, match="With DM2T, choose from: 3d, coarse"):
+        train(root, "DM2T", configuration="slices")
+
+
+@pytest.mark.parametrize("labelled", [2, None])
+def test_withheld_and_held_out_labels_shape_nothing(tmp_path, labelled):
+    """In the second workspace those labels are mirrored, and so lie on the background."""
+    first = workspace(tmp_path / "first")
+    kept = {case.name for case, _ in assign_roles(load_planned(1, first), "0", labelled).labelled}
+    for path in make_dataset(tmp_path / "second", shape=(12, 24, 16)).glob("labelsTr/*"):
+        if path.name.partition(".")[0] not in kept:
+            nib.save(nib.Nifti1Image(voxels(path)[::-1, ::-1].copy(), nib.load(path).affine), path)
+    plan = autoseg.plan_and_preprocess(1, root=tmp_path / "second", folds=3)
+    a, b = (train(root, labelled=labelled) for root in (first, tmp_path / "second"))
+    ours, theirs = (t.cards["0"].preprocessing.channels[0] for t in (a, b))
+    assert plan.channels[0].low < -50 < theirs.low == pytest.approx(ours.low, abs=12)
+    assert a.cards["0"].mirror_axes == b.cards["0"].mirror_axes
+    assert not labelled or same_weights(a.folder, b.folder)
 
 
 def test_an_all_background_case_is_trained_on(tmp_path):

@@ -4,6 +4,8 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -162,6 +164,70 @@ def test_a_stopped_overwrite_of_all_folds_keeps_those_that_it_finished(root, mon
     assert written()[0] == first and not set(written()) & set(old)
     train(root, steps=1, overwrite=True)
     assert written()[0] != first
+
+
+@pytest.mark.parametrize("fault", ["extra", "nan"])
+def test_overwrite_keeps_the_old_model_until_the_new_one_is_saved(root, monkeypatch, fault):
+    folder = train(root).folder
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    words = [
+        "1",
+        "3d",
+        "Auto",
+        "0",
+        "--steps",
+        "12",
+        "--root",
+        str(root),
+        "--overwrite",
+        *SMALL_FLAGS,
+    ]
+    with monkeypatch.context() as patch:
+        if fault == "extra":
+            patch.setitem(sys.modules, "torch.utils.tensorboard", None)
+        else:
+            stop_at(patch, 5, lambda it: next(it.network.parameters()).data.fill_(torch.nan))
+        assert main([*words, "tensorboard=true"]) == 1
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert main(words) == 0 and not (folder / "replacement").exists()
+    assert same_weights(folder, train(root, steps=12, name="unbroken").folder)
+
+
+@pytest.mark.parametrize("moves", [0, 1, 3])
+def test_a_kill_while_the_new_model_takes_over_loses_nothing(root, monkeypatch, moves):
+    folder, real, moved = train(root, settings={"teacher": True}).folder, Path.replace, []
+
+    def move(path, target):
+        if path.parent != target.parent:
+            moved.append(1 / (moves - len(moved)))
+        return real(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "replace", move)
+        train(root, steps=3, overwrite=True)
+    monkeypatch.delattr(Learner, "step")
+    assert train(root, steps=3).cards["0"].provenance.steps == 3 == log_rows(folder)[-1]["step"]
+    assert not (folder / "teacher.safetensors").exists()
+
+
+@pytest.mark.skipif(not hasattr(os, "killpg"), reason="needs process groups")
+def test_sigterm_to_the_whole_group_saves(root):
+    words = command("train", 1, "3d", "Auto", 0, "--steps", 10**6, "--root", root, *SMALL_FLAGS)
+    folder = root / "results" / NAME / "Auto_3d" / "fold_0"
+    process = start([*words, "workers=2"], process_group=0)
+    wait_until(lambda: (folder / "log.jsonl").exists() and log_rows(folder), process)
+    os.killpg(process.pid, signal.SIGTERM)
+    output = process.communicate(timeout=120)[0]
+    assert process.returncode == 130 and (folder / "checkpoint.pt").exists(), output
+
+
+@pytest.mark.skipif(not psutil.POSIX, reason="needs ulimit")
+def test_a_batch_of_many_slices_needs_few_open_files(root):
+    words = command("train", 1, "2d", "nnUNet", "all", "--steps", 3, "--root", root, "--set")
+    words += ["width=2", "batch=400", "workers=2"]
+    assert not subprocess.run(
+        ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh", *words], timeout=300
+    ).returncode
 
 
 def test_a_stopped_validation_is_done_again_on_the_same_weights(root, monkeypatch):

@@ -47,8 +47,10 @@ def command(name, *arguments):
     return [str(Path(sys.executable).with_name(f"autoseg_{name}")), *map(str, arguments)]
 
 
-def start(words):
-    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def start(words, **options):
+    return subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
 
 
 def wait_until(condition, process):

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from autoseg import __version__, ranks
-from autoseg.device import Hardware, Speed
+from autoseg.device import Hardware
 from autoseg.errors import InputError
 from autoseg.experiment_planning.plan import Configuration, dimensions
+from autoseg.experiment_planning.planner import from_labels_of
 from autoseg.inference.card import MAX_TILE_VOXELS, ModelCard, Provenance
 from autoseg.inference.layout import read_card
 from autoseg.networks.base import Network, NetworkSpec
@@ -37,11 +38,27 @@ class Assembly:
     step_bytes: int  # at most
 
 
-def make_trainer(request: Request, roles: Roles, hardware: Hardware, speed: Speed) -> Trainer[Any]:
-    labelled = tuple(case.name for case in cases(roles.labelled))
+def make_trainer(
+    request: Request, roles: Roles, hardware: Hardware, record: RunRecord, resumed: bool
+) -> Trainer[Any]:
+    labelled, planned = tuple(case.name for case in cases(roles.labelled)), request.planned
+    begun_by_0_1 = resumed and record.configuration is None
+    if not begun_by_0_1:
+        planned = replace(
+            planned,
+            plan=from_labels_of(
+                planned.plan,
+                planned.dataset,
+                planned.fingerprint,
+                labelled,
+                exact=bool(request.labelled),
+            ),
+        )
+    if record.memory_gb:
+        planned = planned.within(request.configuration, record.memory_gb)
     task = Task(
-        request.planned, request.configuration, labelled, len(roles.unlabelled), request.budget,
-        hardware, speed,
+        planned, request.configuration, labelled, len(roles.unlabelled), request.budget,
+        hardware, record.speed, begun_by_0_1,
     )  # fmt: skip
     return request.trainer_type(task, request.settings)
 
@@ -50,11 +67,7 @@ def assemble(
     request: Request, fold: str, roles: Roles, hardware: Hardware, record: RunRecord, resumed: bool
 ) -> Assembly:
     """A new run shrinks to the memory. One that is `resumed` keeps the sizes that it began with."""
-    if record.memory_gb:
-        request = replace(
-            request, planned=request.planned.within(request.configuration, record.memory_gb)
-        )
-    trainer = make_trainer(request, roles, hardware, record.speed)
+    trainer = make_trainer(request, roles, hardware, record, resumed)
     if math.prod(patch := trainer.configuration.patch) > MAX_TILE_VOXELS:
         raise InputError(
             f"A patch of {patch} is over the limit of {MAX_TILE_VOXELS} voxels. Choose a smaller "
@@ -83,12 +96,13 @@ def assemble(
         )
         trainer.configuration = parent.configuration(trainer)
     wanted = trainer.configuration
-    begun = replace(wanted, patch=record.patch or wanted.patch, batch=record.batch or wanted.batch)
 
     def fixed(key: str) -> bool:
         return resumed or trainer.is_fixed(key) or (key == "patch" and parent is not None)
 
-    trainer.configuration, step_bytes = _fit_memory(trainer, card.network, begun, fixed)
+    trainer.configuration, step_bytes = _fit_memory(
+        trainer, card.network, record.configuration or wanted, fixed
+    )
     if trainer.configuration != wanted:
         card = replace(card, patch=trainer.configuration.patch)
         too_large = f"{wanted.batch} patches of {dimensions(wanted.patch)}"

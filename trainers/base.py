@@ -11,7 +11,7 @@ from torch import Tensor
 from autoseg.device import Hardware, Speed
 from autoseg.experiment_planning.plan import Configuration
 from autoseg.experiment_planning.planned import Planned
-from autoseg.experiment_planning.topology import fit_topology
+from autoseg.experiment_planning.topology import fit_topology, round_up
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.budget import Budget
@@ -36,6 +36,13 @@ class Task:
     budget: Budget
     hardware: Hardware
     speed: Speed  # of all devices together; kept when a run resumes elsewhere
+    begun_by_0_1: bool = (
+        False  # a stopped run of version 0.1, whose weights need that one's choices
+    )
+
+    @property
+    def is_2d(self) -> bool:
+        return self.planned.plan.configurations[self.configuration].kind in TWO_D
 
 
 class Trainer(Generic[S]):
@@ -172,9 +179,15 @@ class Trainer(Generic[S]):
         spacing = tuple(self.chosen("spacing_mm", spacing_mm))
         size = tuple(self.chosen("patch", patch))
         kernels, strides = planned.kernels, planned.strides
-        if (spacing, size) != (planned.spacing_mm, planned.patch):
+        resized = (spacing, size) != (planned.spacing_mm, planned.patch)
+        edited = self.is_fixed("strides") or self.is_fixed("kernels")
+        if self.task.begun_by_0_1:
+            edited = self.is_fixed("strides") and not resized
+        if edited:
+            size = round_up(size, strides)
+        elif resized:
             size, kernels, strides = fit_topology(spacing, size, max_levels)
-        elif not self.plan.is_fixed(name, "strides"):
+        else:
             kernels, strides = kernels[:max_levels], strides[:max_levels]
         return replace(
             planned,

@@ -6,11 +6,13 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from autoseg import ranks
-from autoseg.device import Speed, choose_hardware, is_out_of_memory
+from autoseg.device import choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.evaluation.curves import plot_curves
 from autoseg.files import locked
@@ -27,7 +29,16 @@ from autoseg.trainers.engine import checkpoint, journal
 from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.engine.loop import Loop
 from autoseg.trainers.finishing import Forecast, forecast, training_length
-from autoseg.trainers.identity import identify, new_record, start_afresh, stored_run
+from autoseg.trainers.identity import (
+    REPLACEMENT,
+    RunRecord,
+    holds_run,
+    identify,
+    new_record,
+    start_afresh,
+    stored_run,
+    take_over,
+)
 from autoseg.trainers.request import Request
 from autoseg.trainers.roles import assign_roles, cases, check_unchanged, facts
 
@@ -45,6 +56,7 @@ class Fold:
         try:
             with ranks.together(), ExitStack() as stack:
                 ranks.on_first(lambda: stack.enter_context(locked(self.folder)))
+                ranks.on_first(partial(take_over, self.folder))
                 if self.request.validate_again:
                     self._validate_again()
                 else:
@@ -59,54 +71,61 @@ class Fold:
     def _complete(self) -> None:
         """Do whatever is left of the run."""
         identity, overwrite = identify(self.request, self.fold, self.roles), self.request.overwrite
-        stored = ranks.on_first(
-            partial(stored_run, self.folder, identity, self._has_teacher, overwrite)
-        )
-        if not (stored and (self.folder / CARD).exists()):
+        folder, stored = ranks.on_first(partial(self._find, identity))
+        if not (stored and (folder / CARD).exists()):
             record = stored or new_record(identity, self.hardware)
             parts = assemble(
                 self.request, self.fold, self.roles, self.hardware, record, bool(stored)
             )
             if not stored:
                 sizes, has_teacher = parts.trainer.configuration, parts.trainer.has_teacher
-                record = replace(
-                    record, patch=sizes.patch, batch=sizes.batch, has_teacher=has_teacher
-                )
-                ranks.on_first(partial(start_afresh, self.folder, record, overwrite))
-            self._validate(self._train(parts).try_mirroring)
+                record = replace(record, configuration=sizes, has_teacher=has_teacher)
+                ranks.on_first(partial(start_afresh, folder, record, overwrite))
+            ahead = self._train(parts, folder)
+            self._validate(ahead.try_mirroring)
         elif "dice" not in read_card(self.folder).scores:
             self._validate(self._forecast(load_model(self.folder)).try_mirroring)
         else:
             ranks.on_first(self._tidy)
             log.info(f"{self.folder} is finished, and is left as it is.")
 
-    def _has_teacher(self, speed: Speed) -> bool:
-        return make_trainer(self.request, self.roles, self.hardware, speed).has_teacher
+    def _find(self, identity: dict[str, Any]) -> tuple[Path, RunRecord | None]:
+        """Where this run trains, and its record if it has begun. An old run stays meanwhile."""
+        beside = self.folder / REPLACEMENT
+        if stored := stored_run(beside, identity, self._has_teacher, overwrite=True):
+            return beside, stored
+        stored = stored_run(self.folder, identity, self._has_teacher, self.request.overwrite)
+        return beside if holds_run(self.folder) and not stored else self.folder, stored
+
+    def _has_teacher(self, record: RunRecord) -> bool:
+        return make_trainer(
+            self.request, self.roles, self.hardware, record, resumed=True
+        ).has_teacher
 
     def _validate_again(self) -> None:
         self.roles.check_unseen(load_model(self.folder).card.provenance.trained_on, self.folder)
         self._validate(try_mirroring=False)
 
-    def _train(self, parts: Assembly) -> Forecast:
+    def _train(self, parts: Assembly, folder: Path) -> Forecast:
         request, roles, card = self.request, self.roles, parts.card
         previous = []
         if first_stage := request.first_stage(self.fold):
-            ranks.on_first(partial(cascade.embed_first_stage, first_stage, self.folder))
-            previous.append(load_model(self.folder / PREVIOUS_STAGE))
+            ranks.on_first(partial(cascade.embed_first_stage, first_stage, folder))
+            previous.append(load_model(folder / PREVIOUS_STAGE))
         self._announce(parts)
-        feed = make_feed(parts.trainer, card, roles, self.folder, request.seed, parts.step_bytes)
+        feed = make_feed(parts.trainer, card, roles, folder, request.seed, parts.step_bytes)
         ahead = self._forecast(Model(card, [copy.deepcopy(parts.network)], previous))
         learner = Learner(parts.trainer, parts.network, request.seed)
         spent = time.monotonic() - self.started
         length = ranks.on_first(partial(training_length, request.budget, spent, ahead.seconds))
-        end = Loop(learner, feed.batches, self.folder, length, feed.workers, feed.held_out).run()
+        end = Loop(learner, feed.batches, folder, length, feed.workers, feed.held_out).run()
         parameters = sum(p.numel() for p in parts.network.parameters())
         made = replace(card.provenance, steps=end.step, seconds=end.seconds, parameters=parameters)
         may_mirror = ahead.try_mirroring or not roles.validation
         card = with_default_choices(
             replace(card, provenance=made), facts(roles.labelled), may_mirror
         )
-        ranks.on_first(partial(self._save, card, learner))
+        ranks.on_first(partial(self._save, folder, card, learner))
         return ahead
 
     def _announce(self, parts: Assembly) -> None:
@@ -124,11 +143,12 @@ class Fold:
             partial(forecast, model, self.roles, self.request.budget, self.hardware)
         )
 
-    def _save(self, card: ModelCard, learner: Learner) -> None:
-        plot_curves(self.folder / journal.FILE, self.folder / "curves.png")
+    def _save(self, folder: Path, card: ModelCard, learner: Learner) -> None:
+        plot_curves(folder / journal.FILE, folder / "curves.png")
         if learner.teacher:
-            save_weights(self.folder / TEACHER, learner.teacher.network)
-        save_model(self.folder, card, learner.network)
+            save_weights(folder / TEACHER, learner.teacher.network)
+        save_model(folder, card, learner.network)
+        take_over(self.folder)
         log.info(f"Saved {self.folder}, after {card.provenance.steps} steps.")
 
     def _validate(self, try_mirroring: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from autoseg import ranks
 from autoseg.device import SHORTEST_STEP, Hardware, Speed
 from autoseg.errors import InputError
-from autoseg.experiment_planning.plan import Shape
+from autoseg.experiment_planning.plan import Configuration
 from autoseg.files import file_digest
 from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS
 from autoseg.records import Record, digest, plain, read_record, write_json
@@ -23,6 +23,7 @@ FILE = "run.json"
 # In a fold that --overwrite has begun anew, until that command ends. Or a stopped `cv --overwrite`
 # would replace its own finished folds when it is run again.
 REPLACED = ".replaced"
+REPLACEMENT = "replacement"  # where --overwrite trains, inside a fold that holds a run
 UNLABELLED = "unlabelled case"
 
 
@@ -33,8 +34,7 @@ class RunRecord(Record):
     flops: float  # with the next, Task.speed
     shortest_step: float = SHORTEST_STEP
     memory_gb: float | None = None  # what was free on the smallest GPU; None without one
-    patch: Shape | None = None  # these two as they were fitted to the memory
-    batch: int | None = None
+    configuration: Configuration | None = None  # as sized at the start; version 0.1 stored none
     has_teacher: bool = True  # without one, the unlabelled cases are no part of the run
 
     @property
@@ -81,14 +81,22 @@ def identify(request: Request, fold: str, roles: Roles) -> dict[str, Any]:
     }
 
 
+def holds_run(folder: Path) -> bool:
+    """Whether there is work to lose: a model or a checkpoint."""
+    return (folder / CARD).exists() or (folder / checkpoint.FILE).exists()
+
+
 def stored_run(
-    folder: Path, identity: dict[str, Any], has_teacher: Callable[[Speed], bool], overwrite: bool
+    folder: Path,
+    identity: dict[str, Any],
+    has_teacher: Callable[[RunRecord], bool],
+    overwrite: bool,
 ) -> RunRecord | None:
     """The run in `folder` if it is this one and is to be kept; None if training starts afresh.
 
-    `has_teacher` says whether the run that is asked for has one, at a given speed.
+    `has_teacher` says whether the run that is asked for has one, on the hardware of a record.
     """
-    if not ((folder / CARD).exists() or (folder / checkpoint.FILE).exists()):
+    if not holds_run(folder):
         return None
     try:
         stored = read_record(RunRecord, folder / FILE)
@@ -99,7 +107,7 @@ def stored_run(
             f"{folder} holds a run that cannot be told from others: {error} Restore its {FILE}, "
             "or replace the run with --overwrite."
         ) from None
-    if not (stored.has_teacher or has_teacher(stored.speed)):
+    if not (stored.has_teacher or has_teacher(stored)):
         identity = identity | {UNLABELLED: stored.identity.get(UNLABELLED)}
     changes = _changes(stored.identity, plain(identity))
     if overwrite:
@@ -127,6 +135,26 @@ def stored_cases(folder: Path) -> tuple[list[str], list[str]]:
 
 
 def start_afresh(folder: Path, record: RunRecord, overwrite: bool) -> None:
+    _clear(folder)
+    write_json(folder / FILE, record)
+    if overwrite:
+        (folder / REPLACED).touch()
+
+
+def take_over(folder: Path) -> None:
+    """Put a saved replacement in the old run's place. After a kill, this carries on."""
+    new = folder / REPLACEMENT
+    if not (new / CARD).exists():
+        return
+    if (new / FILE).exists():
+        _clear(folder)
+    # The record goes first, to mark that the old run is cleared, and the card last.
+    for path in sorted(new.iterdir(), key=lambda path: {FILE: 0, CARD: 2}.get(path.name, 1)):
+        path.replace(folder / path.name)
+    new.rmdir()
+
+
+def _clear(folder: Path) -> None:
     """The marks of a finished or a stopped run go first, so a kill leaves no mixture of two."""
     for name in (CARD, checkpoint.FILE):
         (folder / name).unlink(missing_ok=True)
@@ -135,9 +163,6 @@ def start_afresh(folder: Path, record: RunRecord, overwrite: bool) -> None:
             shutil.rmtree(folder / name)
     for path in (*folder.glob("*.safetensors"), folder / "curves.png"):
         path.unlink(missing_ok=True)
-    write_json(folder / FILE, record)
-    if overwrite:
-        (folder / REPLACED).touch()
 
 
 def end_command(folders: Iterable[Path]) -> None:

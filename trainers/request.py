@@ -81,7 +81,11 @@ def make_request(
     """From the words as the user gave them. `options` are the further fields of the request."""
     configuration = configuration_name(configuration)
     name, kind = find_trainer(trainer)
-    choices = [c for c in planned.plan.configurations if c in kind.configurations]
+    choices = [
+        key
+        for key, entry in planned.plan.configurations.items()
+        if {key, entry.kind} & set(kind.configurations)
+    ]
     if configuration not in choices:
         known = configuration in planned.plan.configurations
         cause = f"{name} does not train" if known else f"The plan of {planned.plan.dataset} has no"

@@ -13,7 +13,7 @@ from autoseg.experiment_planning.plan import Configuration, Millimetres, Size
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation
-from autoseg.trainers.base import TWO_D, Student, Trainer
+from autoseg.trainers.base import Student, Trainer
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.data.mixing import paste
@@ -58,7 +58,7 @@ class AutoTrainer(Trainer[AutoSettings]):
         # The plan's batch of patches is known to fit the memory.
         step_voxels = max(step_voxels, 2 * sizing.SMALLEST_PATCH)
         step_voxels = min(step_voxels, planned.batch * math.prod(planned.patch))
-        fewest = self.chosen("batch", 8 if task.configuration in TWO_D else 2)
+        fewest = self.chosen("batch", 8 if task.is_2d else 2)
         patch_voxels = min(step_voxels / fewest, math.prod(planned.patch))
         native, thickness = planned.spacing_mm, sizing.thickness_mm(task)
         view = sizing.needed_view(native, shape_at(native), sizing.span_mm(task))
@@ -142,7 +142,9 @@ class AutoTrainer(Trainer[AutoSettings]):
         return axis if sided else None
 
     def build_loss(self) -> Loss:
-        return Loss.of(self.labels, self.task.hardware.device, batch_dice=True)
+        return Loss.of(
+            self.labels, self.task.hardware.device, batch_dice=self.chosen("batch_dice", True)
+        )
 
     def tiling(self) -> dict[str, Any]:
         """Nothing in the network looks at the tile as a whole, so prediction may use large ones."""

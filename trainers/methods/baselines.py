@@ -27,7 +27,7 @@ class Baseline(Trainer[B]):
     levels: ClassVar[int] = 5  # at most
 
     def configure(self) -> Configuration:
-        batch = BATCH_2D if self.task.configuration in TWO_D else BATCH
+        batch = BATCH_2D if self.task.is_2d else BATCH
         return self.reshaped(batch=batch, max_levels=self.levels)
 
     def network(self) -> NetworkSpec:
@@ -65,4 +65,5 @@ class VNetTrainer(Baseline[BaselineSettings]):
         return {"kernels": [[5 if k > 1 else 1 for k in kernel] for kernel in kernels]}
 
     def build_loss(self) -> Loss:
-        return Loss.of(self.labels, self.task.hardware.device, cross_entropy=0, batch_dice=True)
+        joint = self.chosen("batch_dice", True)
+        return Loss.of(self.labels, self.task.hardware.device, cross_entropy=0, batch_dice=joint)

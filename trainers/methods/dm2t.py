@@ -49,7 +49,8 @@ class DM2TTrainer(Trainer[DM2TSettings]):
         )
 
     def build_loss(self) -> Loss:
-        return Loss.of(self.labels, self.task.hardware.device, cross_entropy=0, batch_dice=True)
+        joint = self.chosen("batch_dice", True)
+        return Loss.of(self.labels, self.task.hardware.device, cross_entropy=0, batch_dice=joint)
 
     def head_weights(self, heads: int) -> Sequence[float]:
         return [1.0] * heads

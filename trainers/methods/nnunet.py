@@ -10,7 +10,7 @@ from autoseg.experiment_planning.sizing import RESIDUAL_BLOCKS
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.networks.blocks import doubling
 from autoseg.trainers.augmentation import Augmentation, is_flat
-from autoseg.trainers.base import TWO_D, Trainer
+from autoseg.trainers.base import Trainer
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.data.intensities import Blur, Contrast, Gamma, Linear, LowResolution, Noise
 from autoseg.trainers.losses import halving
@@ -38,7 +38,7 @@ class nnUNetTrainer(Trainer[nnUNetSettings]):
 
     def network(self) -> NetworkSpec:
         levels, width = len(self.configuration.strides), self.settings.width
-        widest = width * (16 if self.task.configuration in TWO_D else 10)
+        widest = width * (16 if self.task.is_2d else 10)
         residual = self.settings.residual
         deepening = [*RESIDUAL_BLOCKS, *RESIDUAL_BLOCKS[-1:] * levels][:levels]
         return self.spec(
