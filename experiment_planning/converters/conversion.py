@@ -7,8 +7,8 @@ from pathlib import Path
 
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError, raise_faults
-from autoseg.volumes.folders import visible
-from autoseg.volumes.io import read_labels
+from autoseg.volumes.folders import files_of, visible
+from autoseg.volumes.io import read_labels, read_volume
 from autoseg.volumes.volume import Volume
 
 
@@ -20,8 +20,9 @@ class Conversion:
     labels: dict[str, int] = field(default_factory=dict)  # none: named by the values found
     patients: dict[str, str] = field(default_factory=dict)
     strata: dict[str, str] = field(default_factory=dict)
-    adjust: Callable[[Volume], Volume] | None = None  # of each scan's intensities
+    read_scan: Callable[[Path], Volume] = read_volume
     read_label: Callable[[Path, Volume], Volume] = read_labels
+    files_of: Callable[[Path], list[Path]] = files_of  # all that have a say in a scan or mask
 
 
 def folders_under(source: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from autoseg.experiment_planning.converters.conversion import (
     folders_named,
     orphans,
 )
+from autoseg.volumes.io import read_volume
 from autoseg.volumes.volume import Volume
 
 LABELS = {"infection": 1}
@@ -46,7 +47,7 @@ def p20(source: Path, unlabelled: Path | None = None) -> Conversion:
         LABELS,
         patients={case.name: _patient(case.name) for case in cases},
         strata={name: name.partition("_")[0] for name in scans},
-        adjust=_to_hounsfield,
+        read_scan=_read_in_hounsfield,
     )
 
 
@@ -81,8 +82,9 @@ def _patient(name: str) -> str:
     return match[0] if match else name
 
 
-def _to_hounsfield(scan: Volume) -> Volume:
+def _read_in_hounsfield(path: Path) -> Volume:
     """Radiopaedia's scans were windowed and stored as 0 to 255. Chest CT in HU has air below 0."""
+    scan = read_volume(path)
     if scan.data.min() < 0 or scan.data.max() > 255.5:
         return scan
     low, high = RADIOPAEDIA_WINDOW_HU

@@ -1,4 +1,4 @@
-"""DICOM series, each in a folder of its own, with RT Structure Sets anywhere below the source."""
+"""DICOM series and their RT Structure Sets, anywhere below the source."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,27 +6,43 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError, raise_faults
 from autoseg.experiment_planning.converters.conversion import Conversion, folders_under
+from autoseg.experiment_planning.converters.structures import choose_classes, label_values, paint
 from autoseg.progress import log, track
-from autoseg.volumes.dicom import is_image, read_header
+from autoseg.records import digest
+from autoseg.volumes.dicom.reader import read_among
+from autoseg.volumes.dicom.series import Series, sort_into_series
+from autoseg.volumes.dicom.slices import parsing, read_file, slices_of
 from autoseg.volumes.folders import is_dicom, visible
-from autoseg.volumes.rtstruct import StructureSet, read_structure_set
-from autoseg.volumes.volume import Volume
+from autoseg.volumes.io import as_volume
+from autoseg.volumes.rtstruct import StructureSet, structure_set
 
 CHANNEL_NAMES = {"MR": "MRI", "PT": "PET"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FoundSeries:
-    folder: Path
+    """What is kept of a series' headers, so that memory does not grow with the slices."""
+
+    files: list[Path]
+    title: str
+    is_scan: bool
     uid: str
     frame: str
     modality: str
     patient: str
+    number: str
+
+    @classmethod
+    def of(cls, series: Series) -> "FoundSeries":
+        first = series.slices[0]
+        keys = ("FrameOfReferenceUID", "Modality", "PatientID", "SeriesNumber")
+        with parsing(first.path):
+            tags = (str(first.header.get(key) or "") for key in keys)
+            title = f"the series {series} in {first.path.parent}"
+            return cls(series.files, title, series.is_scan, first.series, *tags)
 
 
 def dicom(source: Path, structures: Sequence[str] = ()) -> Conversion:
@@ -39,45 +55,49 @@ def dicom(source: Path, structures: Sequence[str] = ()) -> Conversion:
             f"The structures in {source} are drawn on {' and '.join(modalities)} series, but a "
             "data set has one kind. Convert each kind from a folder of its own."
         )
-    classes = _classes(structures, list(drawn.values()))
-    used = [one for one in series if one.modality == modalities[0]]
-    if len(used) < len(series):
-        log.info(f"Leaving out {len(series) - len(used)} series that are not {modalities[0]}.")
-    names = dict(zip(used, _case_names([one.folder for one in used], source), strict=True))
+    (modality,) = modalities
+    classes = choose_classes(structures, list(drawn.values()))
+    labels = label_values(classes)
+    used = [one for one in series if one in drawn or (one.is_scan and one.modality == modality)]
+    for one in series:
+        if one not in used:
+            log.info(f"Leaving out {one.title}: it is no {modality} volume.")
+    names = dict(zip(used, _case_names(used, source), strict=True))
+    # A series is known by its first file, since it may share its folder.
+    files = {one.files[0]: one.files for one in used}
     return Conversion(
         source.name,
-        [Case(names[s], (s.folder,), drawn[s].source if s in drawn else None) for s in used],
-        (CHANNEL_NAMES.get(modalities[0], modalities[0]),),
-        {name: value for value, name in enumerate(classes, 1)},
-        patients={names[one]: one.patient for one in used if one.patient},
-        read_label=partial(_paint, list(classes.values())),
+        [Case(names[s], (s.files[0],), drawn[s].source if s in drawn else None) for s in used],
+        (CHANNEL_NAMES.get(modality, modality),),
+        labels,
+        patients=_patients(names),
+        read_scan=lambda path: as_volume(read_among(files[path], path)),
+        read_label=partial(paint, classes),
+        files_of=lambda path: files.get(path, [path]),
     )
 
 
 def _survey(source: Path) -> tuple[list[FoundSeries], list[StructureSet]]:
-    series: dict[Path, FoundSeries] = {}
+    series: list[FoundSeries] = []
     structure_sets = []
-    files = [path for folder in folders_under(source) for path in visible(folder) if is_dicom(path)]
-    for path in track(files, "Reading headers", len(files)):
-        header = read_header(path)
-        if header.get("Modality") == "RTSTRUCT":
-            found = read_structure_set(path)
-            # The points are read again for each case, so that memory does not grow with the cases.
-            structure_sets.append(replace(found, contours={name: [] for name in found.contours}))
-        elif is_image(header):
-            keys = ("SeriesInstanceUID", "FrameOfReferenceUID", "Modality", "PatientID")
-            one = FoundSeries(path.parent, *(str(header.get(key) or "") for key in keys))
-            if (other := series.setdefault(path.parent, one)).uid != one.uid:
-                raise InputError(
-                    f"{path.parent} holds several series: {other.uid} and {one.uid}. "
-                    "Put each in a folder of its own."
-                )
+    folders = [list(filter(is_dicom, visible(folder))) for folder in folders_under(source)]
+    for files in track(folders, "Reading headers", len(folders)):
+        slices = []
+        for header in map(read_file, files):
+            if header.get("Modality") == "RTSTRUCT":
+                found = structure_set(header)
+                # The points are read again for each case.
+                structure_sets.append(replace(found, contours={n: [] for n in found.contours}))
+            else:
+                slices += slices_of(header)
+        series += map(FoundSeries.of, sort_into_series(slices))
     if not structure_sets:
         raise InputError(
-            f"{source} holds no RTSTRUCT file among its {len(files)} DICOM files. Export the "
-            "contours with the series; for masks in other formats, use autoseg_convert folders."
+            f"{source} holds no RTSTRUCT file among its {sum(map(len, folders))} DICOM files. "
+            "Export the contours with the series; for masks in other formats, use "
+            "autoseg_convert folders."
         )
-    return list(series.values()), structure_sets
+    return series, structure_sets
 
 
 def _pair(
@@ -86,70 +106,47 @@ def _pair(
     drawn: dict[FoundSeries, StructureSet] = {}
     faults = []
     for contours in structure_sets:
-        matches = [
-            one
-            for one in series
-            if one.frame in contours.frames and (one.uid in contours.series or not contours.series)
-        ]
+        named = [one for one in series if one.uid in contours.series]
+        in_frame = [s for s in (named if contours.series else series) if s.frame in contours.frames]
+        matches = in_frame or named
+        matches = [one for one in matches if one.is_scan] or matches
         if len(matches) != 1:
-            folders = " and ".join(str(one.folder) for one in matches) or "no series here"
+            titles = " and ".join(one.title for one in matches[:4]) or "no series here"
             faults.append(
-                f"{contours.source} fits {folders}. Keep it with just the series that it was drawn "
+                f"{contours.source} fits {titles}. Keep it with just the series that it was drawn "
                 "on, exported together so that their identifiers match."
             )
         elif (other := drawn.setdefault(matches[0], contours)) is not contours:
             faults.append(
-                f"{other.source} and {contours.source} are both drawn on {matches[0].folder}. "
+                f"{other.source} and {contours.source} are both drawn on {matches[0].title}. "
                 "Keep one."
             )
     raise_faults(faults)
     return drawn
 
 
-def _classes(wanted: Sequence[str], structure_sets: list[StructureSet]) -> dict[str, set[str]]:
-    """Each class's name, and the structures that belong to it, in folded case."""
-    found = {name.casefold(): name for contours in structure_sets for name in contours.contours}
-    classes = {} if wanted else {found[key]: {key} for key in sorted(found)}
-    for text in wanted:
-        name, _, members = text.partition("=")
-        parts = members.split(",") if members else [name]
-        classes.setdefault(name, set()).update(part.strip().casefold() for part in parts)
-    asked = set().union(*classes.values())
-    if unknown := sorted(asked - found.keys()):
-        raise InputError(
-            f"No RTSTRUCT has the structures {unknown}. Choose from {sorted(found.values())}."
+def _case_names(series: list[FoundSeries], source: Path) -> list[str]:
+    """The first folder below the source, or as much more as tells the series apart."""
+    ways = [one.files[0].parent.relative_to(source).parts or (source.name,) for one in series]
+    options = [
+        (way[0], "_".join(way), "_".join(filter(None, (*way, one.number, digest(one.uid)[:6]))))
+        for one, way in zip(series, ways, strict=True)
+    ]
+    counts = [Counter(names) for names in zip(*options, strict=True)]
+    return [
+        next(
+            (name for name, count in zip(names, counts, strict=True) if count[name] == 1), names[1]
         )
-    faults = []
-    for contours in structure_sets:
-        held = {name.casefold() for name in contours.contours}
-        absent = [name for name, members in classes.items() if not members & held]
-        if len(absent) == len(classes):
-            faults.append(
-                f"{contours.source} has none of {absent}, only {list(contours.contours)}. Give "
-                "each spelling, as in --structures tumour=GTV,GTV_1, or remove the file."
-            )
-        elif absent:
-            log.warning(f"{contours.source} lacks {absent}, which will count as background there.")
-    raise_faults(faults)
-    return classes
+        for names in options
+    ]
 
 
-def _case_names(folders: list[Path], source: Path) -> list[str]:
-    """The first folder below the source, or the whole way down if that holds several series."""
-    ways = [folder.relative_to(source).parts or (source.name,) for folder in folders]
-    counts = Counter(way[0] for way in ways)
-    return [way[0] if counts[way[0]] == 1 else "_".join(way) for way in ways]
-
-
-def _paint(classes: list[set[str]], path: Path, like: Volume) -> Volume:
-    """The largest class first, so that a tumour shows within its organ."""
-    contours = read_structure_set(path)
-    voxels = {}
-    for value, members in enumerate(classes, 1):
-        parts = [contours.rasterise(n, like) for n in contours.contours if n.casefold() in members]
-        if parts:
-            voxels[value] = np.flatnonzero(np.any(parts, axis=0))
-    mask = np.zeros(like.shape, np.min_scalar_type(len(classes)))
-    for value in sorted(voxels, key=lambda value: -len(voxels[value])):
-        mask.flat[voxels[value]] = value
-    return replace(like, data=mask[None], source=path)
+def _patients(names: dict[FoundSeries, str]) -> dict[str, str]:
+    patients = {name: one.patient for one, name in names.items() if one.patient}
+    if len(patients) > 1 == len(set(patients.values())):
+        log.warning(
+            "Every series has the same PatientID, as some anonymisers write it, so it is not used. "
+            'If a patient has several scans, add "patients" to dataset.json.'
+        )
+        return {}
+    return patients

@@ -22,7 +22,6 @@ from autoseg.volumes.folders import absolute, files_of, visible
 from autoseg.volumes.io import (
     FORMATS,
     read_labels,
-    read_volume,
     split_ending,
     write_like,
     write_volume,
@@ -155,8 +154,8 @@ def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
     """Returns the values in its mask."""
     if _is_current(case, target):
         return set(values_in(read_labels(target.label).data[0])) if target.label else set()
-    first = read_volume(case.images[0])
-    scans = [first, *(align(read_volume(path), first) for path in case.images[1:])]
+    first = conversion.read_scan(case.images[0])
+    scans = [first, *(align(conversion.read_scan(path), first) for path in case.images[1:])]
     values = set()
     if case.label and target.label:
         mask = conversion.read_label(case.label, first).data[0]
@@ -168,7 +167,7 @@ def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
             )
         write_like(mask, first, target.label)
     for scan, path in zip(scans, target.images, strict=True):
-        write_volume(conversion.adjust(scan) if conversion.adjust else scan, path)
+        write_volume(scan, path)
     return values
 
 
@@ -176,9 +175,11 @@ def _description(
     conversion: Conversion, values: set[int], targets: list[Case], origin: dict[str, Any]
 ) -> dict[str, Any]:
     labels = conversion.labels or {str(value): value for value in sorted(values)}
+    named = sorted(labels, key=labels.__getitem__)
+    used = [name for name in named if labels[name] and (name != "ignore" or labels[name] in values)]
     description = {
         "channel_names": dict(enumerate(conversion.channels)),
-        "labels": {"background": 0} | {name: value for name, value in labels.items() if value},
+        "labels": {"background": 0} | {name: labels[name] for name in used},
         "numTraining": sum(case.label is not None for case in targets),
         "file_ending": split_ending(targets[0].images[0])[1],
         "patients": conversion.patients,
