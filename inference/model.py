@@ -43,8 +43,10 @@ def merge_alike(models: Sequence[Model]) -> list[Model]:
 
 
 def _merge(models: Sequence[Model]) -> Model:
+    seen = {image for model in models for image in model.card.provenance.trained_on}
+    made = replace(models[0].card.provenance, trained_on=tuple(sorted(seen)))
     return Model(
-        replace(models[0].card, choices=vote(models)),
+        replace(models[0].card, choices=vote(models), provenance=made),
         [network for model in models for network in model.networks],
         merge_alike([earlier for model in models for earlier in model.previous]),
     )
@@ -57,7 +59,11 @@ def vote(models: Sequence[Model]) -> Choices:
     groups: Groups = tuple(group for group, count in counts.items() if 2 * count > len(ballots))
     if any(ballot.keep_largest != groups for ballot in ballots):
         groups = tuple(sorted(groups, key=len, reverse=True))  # a union goes before its members
-    return Choices(2 * sum(ballot.mirror for ballot in ballots) > len(ballots), groups)
+    # What one network's training labels show to be real is real, so the smallest limit holds.
+    limits = [dict(ballot.remove_below_ml) for ballot in ballots]
+    smallest = ((value, min(limit.get(value, 0) for limit in limits)) for value in limits[0])
+    mirror = 2 * sum(ballot.mirror for ballot in ballots) > len(ballots)
+    return Choices(mirror, groups, tuple((value, ml) for value, ml in smallest if ml))
 
 
 def check_alike(models: Sequence[Model]) -> None:

@@ -21,7 +21,7 @@ from autoseg.inference.folder import read_card
 from autoseg.inference.predictor import Predictor
 from autoseg.inference.selection import record_best
 from tests.synthetic import blob_case, save_nifti
-from tests.toy_models import STORED, copy_stored_model, voxels
+from tests.toy_models import STORED, copy_stored_model, edit_json, voxels
 
 MODEL, SCAN = STORED / "model", STORED / "model_scan.nii.gz"
 SHARED = Path(__file__).parents[2] / "shared/data"
@@ -183,6 +183,43 @@ def test_a_mask_corrected_by_hand_is_replaced_only_when_asked(capsys):
     assert is_stored_mask(voxels("out/a.nii.gz"))
 
 
+def test_another_scans_mask_is_replaced_only_when_asked(capsys):
+    for name, seed in (("pt_035", 1), ("pt_036", 2)):
+        save_nifti(Path(name, "CT.nii.gz"), blob_case(np.random.default_rng(seed))[0][0])
+    for output, mask in (("out", "out/CT.nii.gz"), ("mask.nii.gz", "mask.nii.gz")):
+        assert run(i="pt_035/CT.nii.gz", o=output) == 0
+        first = Path(mask).read_bytes()
+        assert run(i="pt_036/CT.nii.gz", o=output) == 1
+        assert "another scan than pt_036/CT.nii.gz" in capsys.readouterr().err
+        assert Path(mask).read_bytes() == first
+        assert run("--overwrite", i="pt_036/CT.nii.gz", o=output) == 0
+    assert run("--tta", i=Path("pt_036").rename("moved")) == 0
+
+
+def test_a_mask_whose_receipt_names_no_scan_is_known_by_its_grid():
+    assert run() == 0
+    for receipt in Path("out/.autoseg").glob("*.json"):
+        edit_json(receipt, "origin", None)
+    assert run("--tta", i="in/a_0000.nii.gz") == 0
+    save_nifti(Path("in/b.nii"), voxels("in/b.nii")[1:].copy())
+    assert run() == 1
+
+
+def test_an_output_folder_that_is_renamed_midway_is_an_error(monkeypatch, capsys):
+    raw_mask = Predictor.raw_mask
+
+    def renaming(predictor, volume):
+        if volume.source.name == "a_0000.nii.gz":
+            Path("out").rename("elsewhere")
+        return raw_mask(predictor, volume)
+
+    monkeypatch.setattr(Predictor, "raw_mask", renaming)
+    assert run() == 1
+    said = capsys.readouterr()
+    assert "out was moved or deleted" in said.err and "Wrote" not in said.out
+    assert not Path("out").exists()
+
+
 def test_bad_scans_are_named_and_the_good_ones_predicted(capsys):
     Path("in/0cut.nii.gz").write_bytes(SCAN.read_bytes()[:2000])
     save_nifti(Path("in/metres.nii"), voxels(SCAN), spacing=(900, 900, 900))
@@ -208,10 +245,10 @@ def test_names_stay_text_in_volumes_csv(folder):
     assert (volumes()[0]["case"], volumes()[0]["name"]) == ("'=2+2", "'=1+1")
 
 
-def add_run(trainer, dice_by_fold, dataset="Dataset001_Blobs"):
+def add_run(trainer, dice_by_fold, dataset="Dataset001_Blobs", **length):
     path = Path("results", dataset, f"{trainer}_3d").absolute()
     for fold, dice in dice_by_fold.items():
-        made = replace(read_card(MODEL).provenance, trainer=trainer, fold=str(fold))
+        made = replace(read_card(MODEL).provenance, trainer=trainer, fold=str(fold), **length)
         copy_stored_model(path / f"fold_{fold}", provenance=made, scores={"dice": dice})
     return path
 
@@ -239,6 +276,22 @@ def test_the_workspace_gives_its_only_its_best_or_its_recorded_model(capsys):
     assert "common fold" in said(code=1)
     add_run("Auto", {0: 0.9}, "Dataset002_Other")
     assert "several data sets" in said(code=1)
+
+
+def test_a_short_trial_does_not_hide_a_long_training(capsys):
+    def taken(*words):
+        assert run(*words, i="in/b.nii", m=None) == 0
+        return capsys.readouterr().out
+
+    add_run("Auto", {0: 0.7}, steps=300, seconds=120, settings={"length": "2m"})
+    add_run("Auto", {"all": None}, steps=9000, seconds=7200, settings={"length": "2h"})
+    assert "Leaving out fold_0" in taken() and "fold_all trained for longer" in taken()
+    assert "Leaving out" not in taken("-f", "0")
+    add_run("Auto", {1: 0.9}, steps=9000, seconds=7200, settings={"length": "2h"})
+    add_run("Auto", {2: 0.9}, steps=4000, seconds=7200, settings={"length": "2h"})
+    assert "fold_1, fold_2 trained for longer" in taken()
+    add_run("UNet", {"all": None}, seconds=86400)
+    assert "UNet_3d (not validated, but trained far longer" in taken()
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data")
