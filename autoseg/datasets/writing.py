@@ -14,17 +14,18 @@ from autoseg.volumes.folders import visible
 
 
 @contextmanager
-def writing_dataset(folder: Path, origin: dict[str, Any]) -> Iterator[bool]:
+def writing_dataset(folder: Path, origin: dict[str, Any], outdated: bool = False) -> Iterator[bool]:
     """Hold `folder` for the data set that `origin` describes; yield whether there is work left.
 
     The body ends by writing a dataset.json with `origin` under that key.
     """
     origin, marker = plain(origin), folder / UNFINISHED
-    if _earlier_origin(folder, origin) == origin and not marker.exists():
+    if _earlier_origin(folder, origin) == origin and not (outdated or marker.exists()):
         yield False
         return
     with locked(folder):
-        if _earlier_origin(folder, origin) != origin:  # an attempt with other options is void
+        # A first attempt with other options is void. A finished data set may hold a user's files.
+        if _earlier_origin(folder, origin) != origin and not (folder / "dataset.json").exists():
             for part in filter(Path.is_dir, visible(folder)):
                 shutil.rmtree(part)
         write_json(marker, {"origin": origin})
