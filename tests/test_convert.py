@@ -119,10 +119,62 @@ def test_other_data_is_never_overwritten(tmp_path):
         convert("mosmed", other, 1, root=tmp_path)
     with refused(folder, "taken"):
         convert("mosmed", source, 1, root=tmp_path, name="Again")
-    shutil.copy(other / "studies/CT-1/study_0255.nii.gz", source / "studies/CT-1/study_0900.nii.gz")
-    with refused("study_0900"):
-        convert("mosmed", source, 1, root=tmp_path)
     assert contents(folder) == before
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Cases a to d, of which d has no mask. `second/` has other masks for all of them."""
+    for number, name in enumerate("abcd"):
+        image, mask = blob_case(np.random.default_rng(number), SHAPE)
+        save_nifti(tmp_path / f"data/images/{name}.nii", image[0])
+        save_nifti(tmp_path / f"data/second/{name}.nii", mask * 3)
+        if name != "d":
+            save_nifti(tmp_path / f"data/masks/{name}.nii", mask)
+    return tmp_path / "data"
+
+
+def converted(source, root):
+    assert main(["folders", str(source), "-d", "1", "--root", str(root)]) == 0
+    return root / "raw/Dataset001_data"
+
+
+@pytest.mark.parametrize("from_first_version", [False, True])
+def test_converting_again_follows_the_source(source, tmp_path, from_first_version):
+    folder = converted(source, tmp_path)
+    if from_first_version:
+        shutil.rmtree(folder / ".converted", ignore_errors=True)
+    unchanged = (folder / "imagesTr/a_0000.nii.gz").stat()
+    (source / "masks").rename(source / "first")
+    (source / "second").rename(source / "masks")
+    for part in ("images/b.nii", "masks/b.nii", "masks/c.nii"):
+        (source / part).unlink()
+    converted(source, tmp_path)
+    assert (folder / "imagesTr/a_0000.nii.gz").stat().st_ctime_ns == unchanged.st_ctime_ns
+    assert (folder / "replaced").exists() == from_first_version
+    shutil.rmtree(folder / "replaced", ignore_errors=True)
+    assert contents(folder) == contents(converted(source, tmp_path / "afresh"))
+    dataset = load_dataset(folder)
+    assert (list(dataset.train), list(dataset.unlabelled)) == (["a", "d"], ["c"])
+    assert (voxels(dataset.train["a"].label) == voxels(source / "masks/a.nii")).all()
+
+
+def test_converting_again_loses_no_edit(source, tmp_path):
+    folder = converted(source, tmp_path)
+    corrected = np.ones(SHAPE, np.uint8)
+    for path in ("labelsTr/a", "labelsTr/b", "labelsTr/own", "imagesTr/own_0000"):
+        save_nifti(folder / f"{path}.nii.gz", corrected)
+    description = json.loads((folder / "dataset.json").read_text())
+    description["labels"] = {"background": 0, "liver": 1, "tumour": 2}
+    (folder / "dataset.json").write_text(json.dumps(description))
+    for name in "bd":
+        shutil.copy(source / "masks/c.nii", source / f"masks/{name}.nii")
+    dataset = load_dataset(converted(source, tmp_path))
+    assert list(dataset.train) == ["a", "b", "c", "d", "own"]
+    assert [structure.name for structure in dataset.labels.structures] == ["liver", "tumour"]
+    assert (voxels(dataset.train["a"].label) == corrected).all()
+    assert (voxels(dataset.train["b"].label) == voxels(source / "masks/c.nii")).all()
+    assert (voxels(folder / "replaced/1/labelsTr/b.nii.gz") == corrected).all()
 
 
 @pytest.mark.parametrize(

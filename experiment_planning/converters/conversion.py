@@ -25,6 +25,10 @@ class Conversion:
     files_of: Callable[[Path], list[Path]] = files_of  # all that have a say in a scan or mask
 
 
+def paths_of(case: Case) -> list[Path]:
+    return [*case.images, *filter(None, [case.label])]
+
+
 def folders_under(source: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """`source` and all below it. Links are followed, but not round in a circle."""
     if source.is_dir() and (real := source.resolve()) not in above:

@@ -3,29 +3,28 @@
 import importlib
 import inspect
 import re
+import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autoseg.datasets.cases import Case, name_fault
+from autoseg import __version__
+from autoseg.datasets.cases import Case, find_masks, name_fault
 from autoseg.datasets.description import labels_from_json
 from autoseg.datasets.workspace import NUMBERED, Workspace, matching_folders
 from autoseg.datasets.writing import writing_dataset
 from autoseg.errors import InputError, raise_faults
-from autoseg.experiment_planning.converters.conversion import Conversion
+from autoseg.experiment_planning.converters.conversion import Conversion, paths_of
+from autoseg.experiment_planning.converters.ledger import Ledger
 from autoseg.experiment_planning.workers import worker_count
+from autoseg.files import file_digest
 from autoseg.progress import log
-from autoseg.records import write_json
+from autoseg.records import digest
 from autoseg.threads import for_each
 from autoseg.volumes.boxes import values_in
-from autoseg.volumes.folders import absolute, files_of, visible
-from autoseg.volumes.io import (
-    FORMATS,
-    read_labels,
-    split_ending,
-    write_like,
-    write_volume,
-)
+from autoseg.volumes.folders import absolute
+from autoseg.volumes.io import FORMATS, split_ending, write_like, write_volume
 from autoseg.volumes.orientation import align
 
 # Imported on use, since DICOM needs an extra. Each module has a function named as the kind.
@@ -41,7 +40,7 @@ def convert(
     name: str | None = None,
     **options: Any,
 ) -> Path:
-    """Write `raw/DatasetNNN_Name` and return it. After a stop, the same call carries on.
+    """Write `raw/DatasetNNN_Name` and return it. The same call again brings it up to date.
 
     `dataset` is a number or that whole name. The `options` depend on the kind: `unlabelled` for
     p20; `masks`, `unlabelled`, `channels` and `labels` for folders; `structures` for dicom.
@@ -50,24 +49,23 @@ def convert(
     options = {key: value for key, value in options.items() if value}
     conversion = _find(kind, source, options)
     folder = _folder(Workspace.at(root), str(dataset), name, conversion.name)
-    targets = [_target(case, folder) for case in conversion.cases]
-    pairs = list(zip(conversion.cases, targets, strict=True))
     origin = {"kind": kind, "source": source, **options}
-    with writing_dataset(folder, origin) as needed:
+    cases, ledger, threads = conversion.cases, Ledger(folder), worker_count()
+    keys = for_each(cases, partial(_key, conversion, origin), "Checking", threads)
+    stale = [
+        (c, key) for c, key in zip(cases, keys, strict=True) if not ledger.is_current(c.name, key)
+    ]
+    outdated = bool(stale or ledger.names() - {case.name for case in cases})
+    with writing_dataset(folder, origin, outdated) as needed:
         if needed:
-            _remove_others(folder, targets)
-            found = for_each(
-                pairs, lambda pair: _write_case(conversion, *pair), "Converting", worker_count()
+            ledger.keep_only([_target(case, folder) for case in cases])
+            for_each(
+                stale, lambda job: _write_case(conversion, ledger, *job), "Converting", threads
             )
-            values = set().union(*found)
-            write_json(folder / "dataset.json", _description(conversion, values, targets, origin))
-        elif changed := [case.name for case, target in pairs if not _is_current(case, target)]:
-            raise InputError(
-                f"{folder} was made from {source}, but the cases {changed[:8]} have been added or "
-                "changed since. Choose another number, or delete that folder to convert again."
-            )
-    labelled = sum(case.label is not None for case in targets)
-    log.info(f"{folder} has {labelled} labelled and {len(targets) - labelled} unlabelled cases.")
+            shutil.rmtree(ledger.staging, ignore_errors=True)
+            ledger.describe(_description(conversion, ledger.values(), folder, origin))
+    labelled = sum(case.label is not None for case in cases)
+    log.info(f"{folder} has {labelled} labelled and {len(cases) - labelled} unlabelled cases.")
     return folder
 
 
@@ -128,32 +126,15 @@ def _target(case: Case, folder: Path) -> Case:
     )
 
 
-def _files(case: Case) -> list[Path]:
-    paths = [*case.images, *filter(None, [case.label])]
-    return [file for path in paths for file in files_of(path)]
+def _key(conversion: Conversion, origin: dict[str, Any], case: Case) -> str:
+    """By content, since a folder that is swapped for another keeps its files' old times."""
+    files = [file for path in paths_of(case) for file in conversion.files_of(path)]
+    contents = [file_digest(file) for file in files if file.is_file()]
+    return digest([__version__, origin, conversion.labels, _target(case, Path()), contents])
 
 
-def _is_current(case: Case, target: Case) -> bool:
-    sources, written = _files(case), _files(target)
-    if not all(path.exists() for path in (*sources, *written)):
-        return False
-    # ctime, since a file that is copied over another may bring an old mtime along.
-    return min(p.stat().st_mtime_ns for p in written) >= max(p.stat().st_ctime_ns for p in sources)
-
-
-def _remove_others(folder: Path, targets: list[Case]) -> None:
-    """What a stopped conversion wrote of cases that have left the source since."""
-    wanted = {path for target in targets for path in _files(target)}
-    for part in filter(Path.is_dir, visible(folder)):
-        for path in set(visible(part)) - wanted:
-            if split_ending(path)[1]:
-                path.unlink()
-
-
-def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
-    """Returns the values in its mask."""
-    if _is_current(case, target):
-        return set(values_in(read_labels(target.label).data[0])) if target.label else set()
+def _write_case(conversion: Conversion, ledger: Ledger, case: Case, key: str) -> None:
+    target = _target(case, ledger.staging)
     first = conversion.read_scan(case.images[0])
     scans = [first, *(align(conversion.read_scan(path), first) for path in case.images[1:])]
     values = set()
@@ -168,11 +149,11 @@ def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
         write_like(mask, first, target.label)
     for scan, path in zip(scans, target.images, strict=True):
         write_volume(scan, path)
-    return values
+    ledger.install(target, key, values)
 
 
 def _description(
-    conversion: Conversion, values: set[int], targets: list[Case], origin: dict[str, Any]
+    conversion: Conversion, values: set[int], folder: Path, origin: dict[str, Any]
 ) -> dict[str, Any]:
     labels = conversion.labels or {str(value): value for value in sorted(values)}
     named = sorted(labels, key=labels.__getitem__)
@@ -180,8 +161,8 @@ def _description(
     description = {
         "channel_names": dict(enumerate(conversion.channels)),
         "labels": {"background": 0} | {name: labels[name] for name in used},
-        "numTraining": sum(case.label is not None for case in targets),
-        "file_ending": split_ending(targets[0].images[0])[1],
+        "numTraining": len(find_masks(folder / "labelsTr")),  # with those that a user added
+        "file_ending": split_ending(_target(conversion.cases[0], folder).images[0])[1],
         "patients": conversion.patients,
         "strata": conversion.strata,
         "origin": origin,
