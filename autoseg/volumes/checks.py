@@ -1,6 +1,7 @@
 """What must hold of the size, the geometry and the values of a volume, whatever its format."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,12 +17,13 @@ SPACING_RANGE_MM = (1e-7, 1e4)
 MAX_ORIGIN_MM = 1e9
 MAX_EXTRA_BYTES = 2**28  # of extensions before the voxels of a file, or of padding after them
 LABEL_SLACK = 1e-3
+MAX_CAUSE_LETTERS = 300
 
 
 def damaged(source: object, cause: object) -> InputError:
-    return InputError(
-        f"{source} cannot be read: {str(cause).strip().rstrip('.')}. Copy or export it again."
-    )
+    # A parser may quote all that it could not parse.
+    text = textwrap.shorten(str(cause), MAX_CAUSE_LETTERS).rstrip(".")
+    return InputError(f"{source} cannot be read: {text}. Copy or export it again.")
 
 
 @contextmanager
