@@ -10,12 +10,17 @@ from autoseg.volumes.boxes import slabs
 from autoseg.volumes.resample import Array, namespace
 
 AIR_HU = -1024.0  # scanners pad the corners with anything below it
+HOTTEST_SUV = 500.0  # no tissue reaches it; in Bq/ml, any with uptake is above it
 SMALLEST_DIVISOR = 1e-8
 
 
 def lacks_hounsfield(lowest: float) -> bool:
     """A scan in HU holds fat or air. One that was windowed, standardised or offset has neither."""
     return lowest > -10
+
+
+def is_beyond_suv(channel: Channel) -> bool:
+    return channel.high > (math.log1p(HOTTEST_SUV) if channel.scheme == "log" else HOTTEST_SUV)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from autoseg.experiment_planning.normalise import (
     body_mask,
     fit_masked,
     fit_ramp,
+    is_beyond_suv,
     lacks_hounsfield,
 )
 from autoseg.experiment_planning.plan import Preprocessing, dimensions
@@ -144,6 +145,17 @@ def preprocess(
     return image, placement
 
 
+def in_trained_units(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
+    """DICOM PET is read as SUV, but a model that learnt from Bq/ml gets the stored values."""
+    factors = [
+        factor if is_beyond_suv(channel) else 1
+        for factor, channel in zip(volume.suv_factors, preprocessing.channels, strict=False)
+    ]
+    if all(factor == 1 for factor in factors):
+        return volume.data
+    return volume.data / np.array(factors, np.float32)[:, None, None, None]
+
+
 def preprocessed_slabs(
     volume: Volume,
     preprocessing: Preprocessing,
@@ -151,7 +163,7 @@ def preprocessed_slabs(
     to_device: ToDevice | None = None,
 ) -> Iterator[Array]:
     """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
-    image, channels = placement.cut(volume.data), preprocessing.channels
+    image, channels = placement.cut(in_trained_units(volume, preprocessing)), preprocessing.channels
     masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
     body = body_mask(image) if any(masked) else None
     for scan, channel, inside in zip(image, channels, masked, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 from autoseg.errors import InputError, raise_faults
 from autoseg.evaluation.volumes import VOLUMES_FILE
 from autoseg.inference.receipts import Receipts
+from autoseg.volumes.folders import is_series
 from autoseg.volumes.io import ENDINGS, mask_ending, read_labels, read_volume, split_ending
 
 STATE = ".autoseg"
@@ -39,7 +40,7 @@ def plan_outputs(
                 f"{paths[0]} is no DICOM series, so a DICOM-SEG could not refer to it. Give the "
                 "series' folder, or ask for another format."
                 for paths in images.values()
-                if not paths[0].is_dir()
+                if not is_series(paths[0])
             ]
         )
     if is_file:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoseg.errors import InputError, raise_faults
-from autoseg.volumes.folders import absolute, holds_dicom, is_dicom, visible
+from autoseg.volumes.folders import absolute, holds_dicom, visible
 from autoseg.volumes.io import ENDINGS, check_exists, split_ending
 
 CHANNEL_SUFFIX = re.compile(r"(.+)_([0-9]{4})", re.DOTALL)
@@ -28,7 +28,7 @@ def find_images(
 ) -> dict[str, tuple[Path, ...]]:
     """The files of each case, by name. With `faults`, a faulty case is added there and left out.
 
-    One file of several channels brings its siblings. A DICOM series is its folder.
+    One file of several channels brings its siblings. A DICOM series is its folder, or a file.
     """
     path = Path(folder_or_file)
     check_exists(path)
@@ -37,6 +37,10 @@ def find_images(
         scans = list_scans(path) or ([absolute(path)] if holds_dicom(path) else [])
         if not scans:
             raise no_scans(path)
+        if sum(scan.is_dir() for scan in scans) > 1:
+            from autoseg.volumes.dicom.reader import without_scouts
+
+            scans = without_scouts(scans)
     else:
         scans = _with_siblings(path, channels)
     images = group_channels(scans, channels, found)
@@ -81,7 +85,7 @@ def some(items: Iterable[str] | Iterable[int], most: int = 20) -> str:
 
 
 def stem_of(path: Path) -> str:
-    return normal_name(path.name if path.is_dir() else split_ending(path)[0])
+    return normal_name(path.name if path.is_dir() else split_ending(path)[0].removesuffix(".dcm"))
 
 
 def normal_name(name: str) -> str:
@@ -150,8 +154,6 @@ def _numbering_fault(name: str, files: list[tuple[int, Path]]) -> str | None:
 
 
 def _with_siblings(file: Path, channels: int) -> list[Path]:
-    if is_dicom(file):
-        raise InputError(f"{file} is one DICOM file. Give the folder of its series.")
     match = CHANNEL_SUFFIX.fullmatch(stem_of(file))
     if channels == 1 or not match:
         return [file]

@@ -33,6 +33,11 @@ def is_dicom(path: Path) -> bool:
         return stream.read(132)[128:] == b"DICM"
 
 
+def is_series(path: Path) -> bool:
+    """A DICOM series is given by its folder, or by any of its files."""
+    return path.is_dir() or is_dicom(path)
+
+
 def holds_dicom(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_dicom, visible(folder)))
 
@@ -48,6 +53,8 @@ def files_of(path: Path) -> list[Path]:
     """Every file that has a say in the volume at `path`."""
     if path.is_dir():
         return visible(path)
+    if is_dicom(path):
+        return [path, *filter(is_dicom, visible(path.parent))]
     has_header = FORMATS.get(split_ending(path)[1]) == "itk" and path.is_file()
     beside = data_file(path) if has_header else sidecar_of(path)
     return [path, beside] if beside and beside != path and beside.is_file() else [path]

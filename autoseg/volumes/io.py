@@ -61,12 +61,13 @@ def read_volume(path: Path) -> Volume:
 
 def read_channels(paths: Sequence[Path], expected: int) -> Volume:
     """The channels of one case, on the grid and with the header of the first file."""
-    first = read_volume(paths[0])
-    parts = [first.data, *(align(read_volume(path), first).data for path in paths[1:])]
+    first, *others = volumes = [read_volume(path) for path in paths]
+    parts = [first.data, *(align(volume, first).data for volume in others)]
     found = sum(map(len, parts))
     if found != expected:
         raise InputError(_channel_fault(paths, first.shape[::-1], found, expected))
-    return replace(first, data=np.concatenate(parts)) if len(parts) > 1 else first
+    factors = tuple(f for v in volumes for f in v.suv_factors or [1.0] * len(v.data))
+    return replace(first, data=np.concatenate(parts), suv_factors=factors) if others else first
 
 
 def read_labels(path: Path, like: Volume | None = None) -> Volume:
@@ -126,7 +127,9 @@ def _module(name: str) -> ModuleType:
 
 def _reader(path: Path) -> ModuleType:
     check_exists(path)
-    if path.is_dir():
+    from autoseg.volumes.folders import is_series  # which needs this module's endings
+
+    if is_series(path):
         return _module("dicom")
     if ending := split_ending(path)[1]:
         return _module(FORMATS[ending])
