@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import highdicom as hd
 import nibabel as nib
@@ -12,6 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from autoseg.datasets.cases import find_images
 from autoseg.datasets.dataset import labels_from_json
+from autoseg.inference.predict import predict
 from autoseg.volumes.dicom_seg import write_segmentation
 from autoseg.volumes.io import as_volume, read_labels, read_volume
 from tests.dicom_files import (
@@ -82,6 +84,7 @@ def test_positions_rounded_to_a_tenth_are_even(tmp_path):
         (heights(0, 2, 4, 6, 10), ["gap of 4 mm"]),
         (heights(0, 1, 2, 3, 5, 6, 7, 8, 13, 18, 23), ["gap of 2 mm", "1 mm is usual"]),
         (heights(0, 1, 2, 3, 8, 13, 18, 28, 33), ["gap of 10 mm", "5 mm is usual"]),
+        (heights(0, 2, 4, 6, 7, 8, 10, 12, 14), ["between two slices", "usual 2 mm"]),
         (heights(0, 2, 2, 4, 6), ["same position"]),
         ([(0, 3 * (z > 2), 2 * z) for z in range(5)], ["shifted by up to 3 mm"]),
     ],
@@ -138,6 +141,17 @@ def test_mixed_folders_are_refused(tmp_path):
         read_volume(tmp_path / "frames")
 
 
+def test_a_file_chooses_its_series_from_a_mixed_folder(tmp_path):
+    write_series(tmp_path / "mixed", HU[:3])
+    _, files = write_series(tmp_path / "mixed", HU)
+    chosen = files[2].rename(tmp_path / "mixed/thin.dcm")
+    model = Path(__file__).with_name("stored") / "v1/model"
+    masks = predict(chosen, tmp_path / "out", models=model, dicom_seg=True)
+    assert masks == {"thin": tmp_path / "out/thin.dcm"}
+    (series,) = pydicom.dcmread(masks["thin"]).ReferencedSeriesSequence
+    assert len(series.ReferencedInstanceSequence) == len(HU)
+
+
 def test_an_enhanced_file_is_its_classic_twin_and_takes_a_segmentation(tmp_path):
     _, files = write_series(tmp_path / "ct", HU, slopes=[1, 0.5, 0.25, 1, 1])
     classic, order = read_volume(tmp_path / "ct"), [3, 0, 4, 1, 2]
@@ -192,12 +206,12 @@ def test_a_last_slice_cut_anywhere_is_refused(tmp_path):
 
 
 def test_a_series_is_a_case_named_by_its_folder(tmp_path):
-    _, files = write_series(tmp_path / "a.1", HU)
+    write_series(tmp_path / "a.1", HU)
     assert (
         find_images(tmp_path, 1) == find_images(tmp_path / "a.1", 1) == {"a.1": (tmp_path / "a.1",)}
     )
-    with refused("folder of its series"):
-        find_images(files[0], 1)
+    write_scout_and_report(tmp_path / "scout", tmp_path / "report")
+    assert list(find_images(tmp_path, 1)) == ["a.1"]
 
 
 @pytest.mark.parametrize("labels", [CLASSES, REGIONS])

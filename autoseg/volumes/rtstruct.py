@@ -73,14 +73,15 @@ def structure_set(header: Any) -> StructureSet:
     with parsing(header.filename):
         rois = header.StructureSetROISequence
         names = {roi.get("ROINumber"): (roi.get("ROIName") or "").strip() for roi in rois}
-        contours, numbers = defaultdict(list), defaultdict(set)
+        contours: dict[str, list[Any]] = {}
+        numbers = defaultdict(set)
         for roi in header.ROIContourSequence:
             number = roi.get("ReferencedROINumber")
             if closed := list(filter(_is_closed, roi.get("ContourSequence") or ())):
                 name = names.get(number) or f"ROI {number}"
-                contours[name] += closed
+                contours.setdefault(name, []).extend(closed)
                 numbers[name].add(number)
-        references = header.get("ReferencedFrameOfReferenceSequence") or ()
+        references = header.get("ReferencedFrameOfReferenceSequence") or []
         series = {
             referenced.get("SeriesInstanceUID")
             for frame in references
@@ -96,7 +97,7 @@ def structure_set(header: Any) -> StructureSet:
         Path(header.filename),
         frozenset(filter(None, series)),
         frozenset(frames),
-        {**contours},
+        contours,
         repeated,
     )
 

@@ -128,27 +128,16 @@ def _levels(
     if len(slices) == 1:
         return slices[0].thickness_mm, 0, np.zeros(1)
     gaps, even = np.diff(heights), np.arange(len(slices))
-
-    def pair(index: int | np.intp) -> str:
-        return f"{slices[index].name} and {slices[index + 1].name}"
-
     if gaps.min() < 1e-3:
         raise InputError(
-            f"{series} has {pair(gaps.argmin())} at the same position. Remove copies, and export "
-            "each phase or echo on its own."
+            f"{series} has {_pair(slices, int(gaps.argmin()))} at the same position. Remove "
+            "copies, and export each phase or echo on its own."
         )
     step = heights[-1] / even[-1]
     if np.abs(heights - step * even).max() <= _slack_mm(step):
         return step, 0, even
     sections = _sections(gaps)
-    for index, gap in enumerate(gaps):
-        before = [mm for run, mm in sections.items() if run.start <= index][-1:]
-        after = [mm for run, mm in sections.items() if index < run.stop][:1]
-        if gap > MISSING_FROM * (usual := max(before + after, default=gaps.min())):
-            raise InputError(
-                f"{series} has missing slices: a gap of {gap:.4g} mm between {pair(index)}, "
-                f"where {usual:.4g} mm is usual. Export the whole series again."
-            )
+    _check_other_gaps(gaps, sections, slices, series)
     # The grid runs through the finest section, whose slices so stay as they are.
     run, step = min(sections.items(), key=lambda item: item[1], default=(range(1), step))
     start = heights[run.start] - step * round(heights[run.start] / step)
@@ -160,6 +149,32 @@ def _sections(gaps: np.ndarray) -> dict[range, float]:
     changes = [i for i in range(1, len(gaps)) if abs(gaps[i] - gaps[i - 1]) > _slack_mm(gaps[i])]
     runs = (range(*ends) for ends in pairwise([0, *changes, len(gaps)]))
     return {run: gaps[run].mean() for run in runs if len(run) >= SECTION_GAPS}
+
+
+def _check_other_gaps(
+    gaps: np.ndarray, sections: dict[range, float], slices: list[Slice], series: str
+) -> None:
+    """A gap outside the sections may join two of them, but not hide a missing or foreign slice."""
+    others = set(range(len(gaps))).difference(*sections)
+    for index in sorted(others):
+        before = [mm for run, mm in sections.items() if run.stop <= index][-1:]
+        after = [mm for run, mm in sections.items() if index < run.start][:1]
+        usual = max(before + after, default=gaps.min())
+        if gaps[index] > MISSING_FROM * usual:
+            raise InputError(
+                f"{series} has missing slices: a gap of {gaps[index]:.4g} mm between "
+                f"{_pair(slices, index)}, where {usual:.4g} mm is usual. Export the whole series "
+                "again."
+            )
+        if index - 1 in others and abs(gaps[index - 1] + gaps[index] - usual) <= _slack_mm(usual):
+            raise InputError(
+                f"{series} has {slices[index].name} between two slices that are the usual "
+                f"{usual:.4g} mm apart. Export each reconstruction on its own."
+            )
+
+
+def _pair(slices: list[Slice], gap: int) -> str:
+    return f"{slices[gap].name} and {slices[gap + 1].name}"
 
 
 def _tilt(shifts: np.ndarray, heights: np.ndarray, pixel_mm: np.ndarray, series: str) -> np.ndarray:

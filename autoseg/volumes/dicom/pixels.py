@@ -65,7 +65,8 @@ def _decode(header: Any, encoded: bytes) -> np.ndarray:
     grey = "MONOCHROME" in (header.get("PhotometricInterpretation") or "MONOCHROME")
     count, syntax = int(header.get("NumberOfFrames") or 1), _syntax(header)
     if grey and not syntax.is_compressed:
-        frames, _ = get_decoder(syntax).as_array(
+        decoder: Any = get_decoder(syntax)  # whose annotations do not allow its own options
+        frames, _ = decoder.as_array(
             encoded,
             rows=header.Rows,
             columns=header.Columns,
