@@ -31,7 +31,7 @@ def read_pixels(slices: list[Slice]) -> np.ndarray:
     for one in slices:
         by_file[one.path].append(one)
     # Threads would only hold each other up where there is nothing to decompress.
-    threads = THREADS if _syntax(slices[0].header).is_compressed else 1
+    threads = 1 if _syntax(slices[0].header) in uid.UncompressedTransferSyntaxes else THREADS
     with ThreadPoolExecutor(threads) as pool:
         files = pool.map(_read_planes, by_file.values())
         planes = {one: plane for file in files for one, plane in file.items()}

@@ -72,7 +72,7 @@ def read_file(path: Path) -> Any:
         stated = "SOPInstanceUID" in header and header.get("SOPClassUID")
         # Anonymisers blank both, and an index of files never has them.
         header.SOPClassUID = stated or header.file_meta.get("MediaStorageSOPClassUID") or ""
-        if len(header) == 1 or not (header.SOPClassUID or "SeriesInstanceUID" in header):
+        if len(header) == 1 or not (stated or _is_known(header) or "SeriesInstanceUID" in header):
             raise damaged(path, "it is not DICOM, or is truncated")
     return header
 
@@ -91,8 +91,12 @@ def slices_of(header: Any) -> list[Slice]:
         ]
 
 
+def _is_known(header: Any) -> bool:
+    return bool(header.SOPClassUID and header.SOPClassUID.keyword)
+
+
 def _is_image(header: Any) -> bool:
-    if header.SOPClassUID and header.SOPClassUID.keyword:
+    if _is_known(header):
         return "Image Storage" in header.SOPClassUID.name
     return "Rows" in header and header.get("Modality") not in ("RTDOSE", "SEG")
 
