@@ -50,14 +50,15 @@ class Ledger:
     def names(self) -> set[str]:
         return {path.stem for path in self._state.glob("cases/[!.]*.json")}
 
-    def is_current(self, name: str, source: str) -> bool:
+    def has(self, name: str, source: str) -> bool:
+        """Whether the case was made from `source`, and is still whole."""
         entry = self.entry(name)
         if entry is None or entry.source != source:
             return False
         return all((self.folder / file).exists() for file in entry.files)
 
-    def values(self) -> set[int]:
-        return {value for entry in map(self.entry, self.names()) if entry for value in entry.values}
+    def values(self) -> set[tuple[int, ...]]:
+        return {entry.values for entry in map(self.entry, self.names()) if entry}
 
     def keep_only(self, targets: Collection[Case]) -> None:
         """Remove the cases that have left the source. Those that a user added stay."""

@@ -11,7 +11,8 @@ from typing import Any
 
 from autoseg import __version__
 from autoseg.datasets.cases import Case, find_masks, name_fault
-from autoseg.datasets.description import labels_from_json
+from autoseg.datasets.description import labels_by_value, labels_from_json
+from autoseg.datasets.labels import WHITE
 from autoseg.datasets.workspace import NUMBERED, Workspace, matching_folders
 from autoseg.datasets.writing import writing_dataset
 from autoseg.errors import InputError, raise_faults
@@ -52,16 +53,13 @@ def convert(
     origin = {"kind": kind, "source": source, **options}
     cases, ledger, threads = conversion.cases, Ledger(folder), worker_count()
     keys = for_each(cases, partial(_key, conversion, origin), "Checking", threads)
-    stale = [
-        (c, key) for c, key in zip(cases, keys, strict=True) if not ledger.is_current(c.name, key)
-    ]
+    stale = {c: key for c, key in zip(cases, keys, strict=True) if not ledger.has(c.name, key)}
     outdated = bool(stale or ledger.names() - {case.name for case in cases})
     with writing_dataset(folder, origin, outdated) as needed:
         if needed:
             ledger.keep_only([_target(case, folder) for case in cases])
-            for_each(
-                stale, lambda job: _write_case(conversion, ledger, *job), "Converting", threads
-            )
+            write = partial(_write_case, conversion, ledger)
+            for_each(list(stale), lambda case: write(case, stale[case]), "Converting", threads)
             shutil.rmtree(ledger.staging, ignore_errors=True)
             ledger.describe(_description(conversion, ledger.values(), folder, origin))
     labelled = sum(case.label is not None for case in cases)
@@ -140,6 +138,8 @@ def _write_case(conversion: Conversion, ledger: Ledger, case: Case, key: str) ->
     values = set()
     if case.label and target.label:
         mask = conversion.read_label(case.label, first).data[0]
+        if conversion.labels:
+            mask = labels_by_value(conversion.labels.values()).as_declared(mask)
         values = set(values_in(mask))
         if conversion.labels and (undeclared := values - {0, *conversion.labels.values()}):
             raise InputError(
@@ -153,8 +153,11 @@ def _write_case(conversion: Conversion, ledger: Ledger, case: Case, key: str) ->
 
 
 def _description(
-    conversion: Conversion, values: set[int], folder: Path, origin: dict[str, Any]
+    conversion: Conversion, found: set[tuple[int, ...]], folder: Path, origin: dict[str, Any]
 ) -> dict[str, Any]:
+    """`found` has the values of each mask."""
+    # Planning reads the masks of 0 and 255 among them as the same class.
+    values = {1} if found - {()} == {(1,), (WHITE,)} else set().union(*found)
     labels = conversion.labels or {str(value): value for value in sorted(values)}
     named = sorted(labels, key=labels.__getitem__)
     used = [name for name in named if labels[name] and (name != "ignore" or labels[name] in values)]

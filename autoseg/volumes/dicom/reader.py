@@ -39,7 +39,7 @@ def read_among(files: Iterable[Path], source: Path) -> Volume:
     if grid.is_resampled:
         log.info(f"{source} is tilted or unevenly spaced, so it is resampled to a regular grid.")
         data = np.stack([grid.place_image(colour) for colour in data])
-    return Volume(data, grid.affine, source, grid, factors)
+    return Volume(data, grid.affine, source, grid, suv_factors=factors)
 
 
 def without_scouts(scans: list[Path]) -> list[Path]:
