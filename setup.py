@@ -9,7 +9,7 @@ COMMANDS = [
     "reproduce", "demo",
 ]  # fmt: skip
 EXTRAS = {
-    "dicom": ["pydicom>=3.0", "highdicom>=0.23"],
+    "dicom": ["pydicom>=3.0", "highdicom>=0.28"],
     "onnx": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20"],
     "tensorboard": ["tensorboard>=2.16"],
     "slurm": ["submitit>=1.5"],
@@ -35,7 +35,7 @@ setup(
     package_dir={"autoseg": "autoseg", **{f"autoseg.{name}": name for name in MAPPED}},
     package_data={"": ["py.typed", "templates/*", "*.json"]},
     install_requires=[
-        "torch>=2.13",
+        "torch>=2.10",
         "numpy>=2.0",
         "scipy>=1.13",
         "nibabel>=5.3",
