@@ -29,10 +29,9 @@ def vary(
     """Apply each change to the patches that draw it. `image` may be changed in place."""
     outside = [image[:, channel] == 0 for channel in masked]
     for change in changes:
-        drawn = rng.random(len(image)) < change.chance
+        drawn = send(rng.random(len(image)) < change.chance, image.device)
         if not image.is_cpu:  # idle arithmetic costs a GPU less than picking patches would
-            picked = send(drawn, image.device).view(-1, 1, 1, 1, 1)
-            image = torch.where(picked, change(image, rng), image)
+            image = torch.where(drawn.view(-1, 1, 1, 1, 1), change(image, rng), image)
         elif drawn.any():
             image[drawn] = change(image[drawn], rng)
     for channel, zero in zip(masked, outside, strict=True):

@@ -68,14 +68,13 @@ class Store:
         images = np.zeros((len(cases), self.channels, *sizes.max(0)), np.float16)
         maps = np.zeros((len(cases), self.maps, *sizes.max(0)), np.int16)
         for place, number in enumerate(cases):
-            box = tuple(map(slice, corners[place], corners[place] + sizes[place]))
-            filled = tuple(map(slice, sizes[place]))
-            arrays = self._open(number)
-            images[place, :, *filled] = arrays.image[:, *box]
+            z, y, x = map(slice, corners[place], corners[place] + sizes[place])
+            (d, h, w), arrays = sizes[place], self._open(number)
+            images[place, :, :d, :h, :w] = arrays.image[:, z, y, x]
             if arrays.label is not None:
-                maps[place, 0, *filled] = arrays.label[box]
+                maps[place, 0, :d, :h, :w] = arrays.label[z, y, x]
             if self.coarse:
-                maps[place, -1, *filled] = np.load(self.coarse[number], mmap_mode="r")[box]
+                maps[place, -1, :d, :h, :w] = np.load(self.coarse[number], mmap_mode="r")[z, y, x]
         return [torch.from_numpy(images), torch.from_numpy(maps)]
 
     def _open(self, number: int) -> CaseArrays:
