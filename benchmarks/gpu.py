@@ -88,11 +88,12 @@ def measure(contest: Contest, steps: int, scan: autoseg.Volume) -> list[str]:
     ]
 
 
-def train_cardiac(source: Path, work: Path, device: str, length: str) -> None:
+def train_cardiac(work: Path, options: argparse.Namespace) -> None:
     """As a user would, in a process of its own. It prints the Dice on the test patients."""
-    raw = cardiac.arrange(source, work)
+    raw = cardiac.arrange(options.cardiac, work, labelled=options.labelled)
     autoseg.plan_and_preprocess(raw, root=work)
-    words = [raw, "3d", "Auto", "all", "--time", length, "--device", device, "--root", work]
+    length = ["--steps" if options.length.isdecimal() else "--time", options.length]
+    words = [raw, "3d", "Auto", "all", *length, "--device", options.device, "--root", work]
     main = "import sys; from autoseg.cli.train import main; sys.exit(main())"
     began = time.monotonic()
     subprocess.run([sys.executable, "-c", main, *words, "--overwrite"], check=True)
@@ -104,8 +105,9 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--trainers", nargs="*", default=list(PRESETS), choices=PRESETS)
     parser.add_argument("--compile", action="store_true", help="as a long run does by itself")
-    parser.add_argument("--cardiac", type=Path, metavar="DIR", help="train on it for --time")
-    parser.add_argument("--time", default="2m")
+    parser.add_argument("--cardiac", type=Path, metavar="DIR", help="also train Auto on it")
+    parser.add_argument("--length", default="2m", help="of that run: a time, or steps")
+    parser.add_argument("--labelled", type=int, choices=range(1, 8), help="patients in that run")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--scan", type=int, nargs=3, default=SCAN, metavar="SIZE")
     parser.add_argument("--patch", help="D,H,W for every trainer, to try this out without a GPU")
@@ -117,7 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = options.work or Path(temporary)
         if options.cardiac:
-            train_cardiac(options.cardiac, work, options.device, options.time)
+            train_cardiac(work, options)
         if options.trainers:
             compare_steps(work, options)
 

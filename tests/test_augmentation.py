@@ -21,7 +21,7 @@ from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.data import intensities
 from autoseg.trainers.data.batches import Batches
 from autoseg.trainers.data.cascade import _morph, coarse_channels
-from autoseg.trainers.data.sampling import Sampler, draw_matrices
+from autoseg.trainers.data.sampling import Places, Sampler, draw_matrices
 from autoseg.trainers.data.store import Store
 from autoseg.trainers.data.warping import warp
 from tests.synthetic import blob_case, make_dataset, save_nifti
@@ -56,7 +56,12 @@ def test_warp_matches_batchgenerators(spacing):
     images, labels = rng.normal(size=shape), rng.integers(4, size=shape)
     matrices, centres = draw_matrices(rng, 5, WARPED, patch, spacing), rng.uniform(11, 13, (5, 3))
     centres[:, 0] = 11.5
-    ours = warp(torch.tensor(images), torch.tensor(labels), matrices, centres, patch)
+    ours = warp(
+        torch.tensor(images),
+        torch.tensor(labels),
+        Places(None, centres, matrices, np.zeros(0)),
+        patch,
+    )
     mesh = create_zero_centered_coordinate_mesh(patch)
     for n, channel in np.ndindex(5, 2):
         points = np.einsum("ij,j...->i...", matrices[n], mesh) + centres[n, :, None, None, None]
@@ -83,7 +88,9 @@ def test_a_batch_is_what_scipy_samples_from_the_whole_cases(cached, patch, augme
         store.keep_on(CPU)
     batch, places = draw(Sampler(store, patch, MM, 0.5, (0, 1, 2), augmentation), 12)
     assert set(places.cases) == {0, 1, 2}
-    for image, label, case, centre, matrix in zip(batch.image, batch.label, *places, strict=True):
+    for image, label, case, centre, matrix, _ in zip(
+        batch.image, batch.label, *places, strict=True
+    ):
         whole, offset = cached[case].open(), centre - matrix @ ((np.array(patch) - 1) / 2)
         linear, nearest = (
             ndimage.affine_transform(np.float32(a), matrix, offset, patch, None, n, "grid-constant")
@@ -91,6 +98,38 @@ def test_a_batch_is_what_scipy_samples_from_the_whole_cases(cached, patch, augme
         )
         np.testing.assert_allclose(image[0], linear, atol=1e-3)
         assert (label.numpy() == nearest).mean() > 0.995
+
+
+@pytest.mark.parametrize("turned", [Augmentation(), WARPED])
+def test_bending_moves_images_and_labels_alike_and_by_its_knots(cached, turned):
+    patch = (8, 10, 8)
+    sampler = Sampler(Store(cached), patch, MM, 1, (), replace(turned, bending_chance=1, bending=2))
+    batch, places = draw(sampler, 6)
+    assert np.abs(places.bends).max() > 1
+    for image, label, case, centre, matrix, bend in zip(
+        batch.image, batch.label, *places, strict=True
+    ):
+        # The corners of a slice lie on knots.
+        corners = np.array(list(np.ndindex(2, 2, 2))) * (np.array(patch) - 1)
+        points = centre + (corners - (np.array(patch) - 1) / 2) @ matrix.T
+        points[:, 1:] += np.tile(bend.reshape(2, 4).T, (2, 1))
+        whole = cached[case].open()
+        for ours, source, order in ((image[0], whole.image[0], 1), (label, whole.label, 0)):
+            expected = ndimage.map_coordinates(
+                np.float32(source), points.T, None, order, "grid-constant"
+            )
+            np.testing.assert_allclose(ours.numpy()[*corners.T], expected, atol=1e-3)
+
+
+def test_a_teacher_gets_the_same_patches_with_their_own_intensities(cached):
+    def batch(augmentation):
+        samplers = [
+            Sampler(Store(cached, known), (8, 16, 8), MM, 0, (), augmentation) for known in (1, 0)
+        ]
+        return next(Batches(tuple(samplers), 3, seed=0).stream(0, CPU, 0))
+
+    plain, noisy = batch(WARPED), batch(replace(WARPED, intensity_chance=1, noise=1))
+    assert noisy.unvaried.equal(plain.unlabelled) and not noisy.unlabelled.equal(plain.unlabelled)
 
 
 @pytest.mark.parametrize("leeway", [0, 0.25])
@@ -177,6 +216,20 @@ def test_blur_matches_scipy_and_low_resolution_torch(image):
     np.testing.assert_allclose(
         changed(intensities.LowResolution(1, (0.73, 0.73)), image), expected, atol=1e-4
     )
+
+
+def test_shading_is_a_smooth_gain_above_the_darkest_voxel_of_its_channels(image):
+    shaded, darkest = (
+        changed(intensities.Shading(1, 0.3, (1,)), image),
+        image.min((2, 3, 4), keepdims=True),
+    )
+    np.testing.assert_allclose(shaded[:, 0], image[:, 0], atol=1e-5)
+    logs = np.ma.log(
+        np.ma.masked_invalid(
+            (shaded - darkest) / np.where(image > darkest, image - darkest, np.nan)
+        )
+    )[:, 1]
+    assert logs.std(1).max() < 1e-3 and 3 * np.abs(np.ma.diff(logs)).mean() < logs.std() * 2
 
 
 def test_a_change_reaches_patches_by_its_chance():

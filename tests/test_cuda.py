@@ -13,6 +13,7 @@ from autoseg import gpus
 from autoseg.device import choose_hardware
 from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.engine.learner import Learner
+from autoseg.trainers.optimisers import orthogonalise
 from autoseg.trainers.registry import MODULES
 from autoseg.volumes.io import read_volume
 from tests.steps import full_size_run, learner_and_batches
@@ -40,6 +41,13 @@ def weights(learner):
 
 def test_gradients_are_the_cpus(exact):
     assert gpus.gradients_match(torch.device("cuda"))
+
+
+def test_orthogonalising_is_the_cpus():
+    torch.manual_seed(0)
+    matrix = torch.randn(64, 64) * torch.logspace(0, -4, 64) @ torch.randn(64, 1728)
+    (host,), (gpu,) = orthogonalise([matrix]), orthogonalise([matrix.cuda()])
+    assert (gpu.cpu() - host).norm() < 0.05 * host.norm()
 
 
 @pytest.mark.parametrize("name", ["nnUNet", "UNetPlusPlus"])

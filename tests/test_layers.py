@@ -19,7 +19,7 @@ from autoseg.networks.layers import (
     join,
     resize_slices,
 )
-from autoseg.networks.norm import InstanceNorm
+from autoseg.networks.norm import InstanceNorm, _NormaliseBatch
 
 CHANNELS_LAST = torch.channels_last_3d
 precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -45,7 +45,9 @@ def assert_agrees(layer, stock, shape, dtype):
         result = layer(x.requires_grad_())
     found = torch.autograd.grad(result, [x, *layer.parameters()], outer.to(dtype))
     assert result.dtype == dtype
-    assert result.is_contiguous(memory_format=CHANNELS_LAST)
+    # Without AVX-512, torch falls back on a bfloat16 kernel of another layout.
+    if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        assert result.is_contiguous(memory_format=CHANNELS_LAST)
     tolerance = 0.02 if dtype == torch.bfloat16 else 1e-5
     for own, other in zip([predicted, result, *found], [expected, expected, *wanted], strict=True):
         assert (own - other).norm() <= tolerance * other.norm()
@@ -169,3 +171,21 @@ def test_instance_norm_does_not_depend_on_the_number_of_threads():
 
 def test_instance_norm_on_a_batch_of_many_slices():
     assert_agrees(InstanceNorm(32), nn.InstanceNorm3d.forward, (21, 32, 1, 56, 40), torch.float32)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.01)])
+def test_the_instance_norm_of_a_gpu_matches_torchs_in_float64(dtype, tolerance):
+    torch.manual_seed(0)
+    x = (torch.randn(3, 4, 6, 7, 8) + 20 * torch.randn(3, 4, 1, 1, 1)).to(dtype)
+    leaves, outer = (x, torch.randn(4), torch.randn(4)), torch.randn_like(x)
+
+    def with_gradients(norm, inputs):
+        result = norm(*(t.requires_grad_() for t in inputs))
+        return result, *torch.autograd.grad(result, inputs, outer.to(result.dtype))
+
+    exact = with_gradients(
+        lambda x, weight, bias: torch.nn.functional.instance_norm(x, weight=weight, bias=bias),
+        [t.double() for t in leaves],
+    )
+    for ours, right in zip(with_gradients(_NormaliseBatch.apply, leaves), exact, strict=True):
+        assert (ours - right).norm() < tolerance * right.norm()

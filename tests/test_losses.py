@@ -9,7 +9,7 @@ from torch import nn
 from autoseg.datasets.labels import Labels, Structure
 from autoseg.networks.base import Network
 from autoseg.trainers.data.batches import Batch
-from autoseg.trainers.data.mixing import paste
+from autoseg.trainers.data.mixing import paste, pseudo_labels
 from autoseg.trainers.losses import Loss, Target, shrink
 from autoseg.trainers.optimisers import Muon, orthogonalise
 from autoseg.trainers.teacher import Teacher, consistency_ramp
@@ -130,12 +130,24 @@ def test_dm2t_sums_dice_and_squared_errors_over_the_scales(tmp_path):
     assert noise_hu == pytest.approx((channel.high - channel.low) * 10 / 1400, rel=0.02)
 
 
-def test_pasting_keeps_each_voxel_with_its_own_target():
+@pytest.mark.parametrize(("flat", "box"), [(False, 4**3), (True, 6 * 4**2)])
+def test_pasting_keeps_each_voxel_with_its_own_target(flat, box):
     image, unlabelled = torch.ones(2, 1, 6, 6, 6), torch.zeros(2, 1, 6, 6, 6)
-    mixed, target = paste(image, Target(7 * image, 0 * image), unlabelled, unlabelled + 2)
+    guessed = Target(unlabelled + 2, None)
+    mixed, target = paste(image, Target(7 * image, 0 * image), unlabelled, guessed, flat)
     assert torch.equal(target.shares, 2 + 5 * mixed)
     assert torch.equal(target.known, 1 - mixed)
-    assert sorted(mixed.sum((1, 2, 3, 4)).tolist()) == [4**3, 6**3 - 4**3]
+    assert set(mixed.sum((1, 2, 3, 4)).tolist()) == {box, 6**3 - box}
+
+
+@pytest.mark.parametrize(
+    ("regions", "last"), [(False, [0.95, 0.02, 0.03]), (True, [0.95, 0.99, 0.01])]
+)
+def test_pseudo_labels_by_hand(regions, last):
+    voxels = torch.tensor([[0.02, 0.95, 0.03], [0.06, 0.88, 0.06], last])
+    shares, known = pseudo_labels(voxels.T.reshape(1, 3, 1, 1, 3), regions)
+    assert known.flatten().tolist() == [1, 0, 1]
+    assert shares.flatten(2)[0].T.tolist() == [[0, 1, 0], [0, 0, 0], [1, regions, 0]]
 
 
 @pytest.mark.parametrize("shape", [(16, 200), (64, 64), (90, 12)])

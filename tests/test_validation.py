@@ -16,7 +16,7 @@ from autoseg.inference.model import vote
 from autoseg.inference.postprocess import postprocess
 from autoseg.inference.predict import predict
 from autoseg.inference.validation import validate
-from autoseg.trainers.cascade import embed_first_stage
+from autoseg.trainers.data.cascade import embed_first_stage
 from autoseg.trainers.run import Trained
 from tests.planning import Project
 from tests.refusal import refused

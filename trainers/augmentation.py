@@ -22,6 +22,8 @@ class Augmentation:
     brightness: float = 0.0  # and shifted by up to ± this
     noise: float = 0.0  # the largest standard deviation
     leeway: float = 0.0  # a patch moves by this share of its side, if need be past the scan's edges
+    bending_chance: float = 0.0
+    bending: float = 0.0  # in-plane: the largest deviation, in voxels, of knots 32 voxels apart
     changes: tuple[Change, ...] = ()  # further changes of intensity, applied first and in order
     masked: tuple[int, ...] = ()  # channels that stay 0 outside the body
 

@@ -13,7 +13,7 @@ from autoseg.experiment_planning.plan import Configuration
 from autoseg.experiment_planning.planned import Planned
 from autoseg.experiment_planning.topology import fit_topology, round_up
 from autoseg.networks.base import Network, NetworkSpec
-from autoseg.trainers.augmentation import Augmentation
+from autoseg.trainers.augmentation import Augmentation, is_flat
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.data.batches import Batch, HostTransform
 from autoseg.trainers.losses import Loss
@@ -141,6 +141,11 @@ class Trainer(Generic[S]):
     @property
     def has_teacher(self) -> bool:
         return self.teacher_decay() is not None
+
+    @property
+    def flat(self) -> bool:
+        """Whether the patch's slices are too few or too thick to be mixed with each other."""
+        return is_flat(self.configuration.patch, self.configuration.spacing_mm)
 
     @property
     def in_channels(self) -> int:

@@ -1,6 +1,7 @@
 """Muon (Jordan et al. 2024) for convolutions, with Adam for everything else."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -95,10 +96,24 @@ def orthogonalise(matrices: Sequence[Tensor], steps: int = 4) -> list[Tensor]:
     results = list(matrices)
     for size in {min(matrix.shape) for matrix in matrices}:
         alike = {i: x for i, x in enumerate(matrices) if min(x.shape) == size}
-        grams = torch.stack([x @ x.T if len(x) == size else x.T @ x for x in alike.values()])
-        for (index, x), factor in zip(alike.items(), _whitening(grams, steps), strict=True):
-            results[index] = factor @ x if len(x) == size else x @ factor.T
+        with _tensor_cores():
+            grams = torch.stack([x @ x.T if len(x) == size else x.T @ x for x in alike.values()])
+        factors = _whitening(grams, steps)  # in full precision, or small values could turn negative
+        with _tensor_cores():
+            for (index, x), factor in zip(alike.items(), factors, strict=True):
+                results[index] = factor @ x if len(x) == size else x @ factor.T
     return results
+
+
+@contextmanager
+def _tensor_cores() -> Iterator[None]:
+    """Products on CUDA round their float32 inputs to 10 bits."""
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
 
 
 def _whitening(grams: Tensor, steps: int) -> Tensor:

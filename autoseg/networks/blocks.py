@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from autoseg.networks.base import Network
-from autoseg.networks.layers import Axes, Conv3d, UpConv, UpJoinConv, join
+from autoseg.networks.layers import Axes, BatchNorm3d, Conv3d, UpConv, UpJoinConv, join
 
 ONE = (1, 1, 1)
 SQUARE = (1, 3, 3)
@@ -46,7 +46,7 @@ def conv_norm(
     inputs: int, outputs: int, kernel: Axes = ONE, stride: Axes = ONE, dilation: int = 1
 ) -> nn.Sequential:
     return nn.Sequential(
-        conv(inputs, outputs, kernel, stride, dilation, bias=False), nn.BatchNorm3d(outputs)
+        conv(inputs, outputs, kernel, stride, dilation, bias=False), BatchNorm3d(outputs)
     )
 
 
@@ -63,7 +63,7 @@ def conv_blocks(widths: Sequence[int], kernel: Axes) -> nn.Sequential:
 
 
 def norm_relu(width: int) -> nn.Sequential:
-    return nn.Sequential(nn.BatchNorm3d(width), nn.ReLU(inplace=True))
+    return nn.Sequential(BatchNorm3d(width), nn.ReLU(inplace=True))
 
 
 def doubling(width: int, levels: int) -> list[int]:

@@ -3,7 +3,7 @@
 Most of torch's slow or faulty routes are on the CPU; compilers and exporters get the stock ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -132,6 +132,22 @@ class UpJoinConv(nn.Module):
         return self.skip(skip).add_(self.coarse(join(coarse, ones)))
 
 
+class BatchNorm3d(nn.BatchNorm3d):
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return in_two_axes(super().forward, x)
+
+    def _check_input_dim(self, _: Tensor) -> None:
+        pass
+
+
+def in_two_axes(norm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`norm(x)` for a batch norm, whose fast channels-last kernels on CUDA take only 2D maps."""
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return norm(x)
+    # Autograd would copy an ordinary view for the activation that follows in place.
+    return torch.ops.aten._unsafe_view(norm(x.flatten(2, 3)), x.shape)
+
+
 class PReLU(nn.PReLU):
     def forward(self, x: Tensor) -> Tensor:
         if not eager_cpu(x):
@@ -209,5 +225,8 @@ def restacked(slices: Tensor, depth: int) -> Tensor:
 
 def resize_slices(x: Tensor, like: Tensor) -> Tensor:
     """Bilinear, to the height and width of `like`. CUDA's trilinear kernel leaves channels-last."""
-    slices = functional.interpolate(as_slices(x).squeeze(2), like.shape[3:], mode="bilinear")
-    return restacked(slices.unsqueeze(2), x.shape[2])
+    slices = as_slices(x).squeeze(2)
+    # A GPU sums the gradients in the input's precision. Only this one result stays in float32.
+    slices = slices if x.is_cpu else slices.float()
+    resized = functional.interpolate(slices, like.shape[3:], mode="bilinear")
+    return restacked((resized if x.is_cpu else resized.to(x.dtype)).unsqueeze(2), x.shape[2])

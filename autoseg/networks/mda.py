@@ -14,7 +14,7 @@ from autoseg.networks.blocks import (
     conv_blocks,
     up_convs,
 )
-from autoseg.networks.layers import Axes, MaxPool, join
+from autoseg.networks.layers import Axes, MaxPool, in_two_axes, join
 
 
 class ViewBlock(nn.Module):
@@ -34,7 +34,8 @@ class ViewBlock(nn.Module):
     def _normalise(self, x: Tensor, norm: nn.Module) -> Tensor:
         if isinstance(norm, nn.BatchNorm3d):  # one pass, with the shared scale and shift
             running = norm.running_mean, norm.running_var
-            return functional.batch_norm(x, *running, self.scale, self.shift, norm.training)
+            settings = *running, self.scale, self.shift, norm.training
+            return in_two_axes(lambda maps: functional.batch_norm(maps, *settings), x)
         # On several GPUs it has become a SyncBatchNorm, which must run its own forward pass.
         shift, scale = (p.to(x.dtype).view(-1, 1, 1, 1) for p in (self.shift, self.scale))
         return torch.addcmul(shift, norm(x), scale)

@@ -25,7 +25,7 @@ class InstanceNorm(nn.InstanceNorm3d):
         if eager_cpu(x):
             x = x.contiguous(memory_format=torch.channels_last_3d)
             return _Normalise.apply(x, self.weight, self.bias)
-        if torch.compiler.is_compiling():
+        if x.is_cpu or torch.compiler.is_exporting():
             return super().forward(x)
         return _NormaliseBatch.apply(x, self.weight, self.bias)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from autoseg.networks.blocks import EncoderDecoder, Residual, conv, conv_norm, doubling
-from autoseg.networks.layers import Axes, Conv3d, PReLU, UpConv
+from autoseg.networks.layers import Axes, BatchNorm3d, Conv3d, PReLU, UpConv
 
 
 class FirstHalf(nn.Module):
@@ -26,7 +26,7 @@ def _stage(
 
 
 def _rescaling(layer: nn.Module, width: int) -> nn.Sequential:
-    return nn.Sequential(layer, nn.BatchNorm3d(width), PReLU(width))
+    return nn.Sequential(layer, BatchNorm3d(width), PReLU(width))
 
 
 class VNet(EncoderDecoder):

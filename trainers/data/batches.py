@@ -32,6 +32,7 @@ class Batch:
     image: Tensor  # (B, C, D, H, W), float32, channels last
     label: Tensor  # (B, D, H, W), class indices
     unlabelled: Tensor | None = None  # as `image`
+    unvaried: Tensor | None = None  # `unlabelled` with its own intensities, for a teacher
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Batches(Dataset[Any]):
 
     def _cut(self, step: int, stream: int) -> Cut:
         sampler, places = self.samplers[stream], self.places(step, stream)
-        ends, span = sampler.store.shapes[places.cases] - 1, reach(places.matrices, sampler.patch)
+        ends, span = sampler.store.shapes[places.cases] - 1, reach(places, sampler.patch)
         corners = np.floor(places.centres - span).clip(0, ends).astype(int)
         sizes = np.ceil(places.centres + span).clip(0, ends).astype(int) + 1 - corners
         image, maps = sampler.store.cut(places.cases, corners, sizes)
@@ -84,7 +85,8 @@ class Batches(Dataset[Any]):
         if self.host_transform is None:
             return cut
         # A host transform needs the finished patches, so the worker then does all the work.
-        image, maps = _augment(sampler, cut)
+        image, maps = _warped(sampler, cut)
+        image = _varied(sampler, image, rng)
         seed = int(rng.integers(2**32))
         np.random.seed(seed)  # batchgenerators draws from the global generators
         random.seed(seed)
@@ -94,20 +96,24 @@ class Batches(Dataset[Any]):
     def assemble(self, cuts: list[Cut] | InputError, device: torch.device) -> Batch:
         if isinstance(cuts, InputError):
             raise cuts
-        (image, maps), *unlabelled = (
+        (image, _, maps), *unlabelled = (
             self._patches(sampler, cut, device)
             for sampler, cut in zip(self.samplers, cuts, strict=True)
         )
-        return Batch(image, maps[:, 0], *(image for image, _ in unlabelled))
+        return Batch(image, maps[:, 0], *(unlabelled[0][:2] if unlabelled else ()))
 
-    def _patches(self, sampler: Sampler, cut: Cut, device: torch.device) -> tuple[Tensor, Tensor]:
-        image, maps = (values.to(device, non_blocking=True) for values in (cut.image, cut.maps))
+    def _patches(self, sampler: Sampler, cut: Cut, device: torch.device) -> list[Tensor]:
+        """The images, the same before `vary`, and the maps."""
+        plain, maps = (values.to(device, non_blocking=True) for values in (cut.image, cut.maps))
+        images = [plain, plain]
         if self.host_transform is None:
-            image, maps = _augment(sampler, replace(cut, image=image, maps=maps))
+            plain, maps = _warped(sampler, replace(cut, image=plain, maps=maps))
+            images = [_varied(sampler, plain, cut.rng), plain]
         if self.coarse_classes:
             rng = cut.rng if self.corrupt_coarse else None
-            image = torch.cat([image, coarse_channels(maps[:, -1], self.coarse_classes, rng)], 1)
-        return image.to(memory_format=torch.channels_last_3d), maps
+            coarse = coarse_channels(maps[:, -1], self.coarse_classes, rng)
+            images = [torch.cat([image, coarse], 1) for image in images]
+        return [*(image.to(memory_format=torch.channels_last_3d) for image in images), maps]
 
     def stream(
         self, first: int, device: torch.device, workers: int
@@ -144,18 +150,22 @@ class Batches(Dataset[Any]):
         return list(dict.fromkeys(names))
 
 
-def _augment(sampler: Sampler, cut: Cut) -> tuple[Tensor, Tensor]:
+def _warped(sampler: Sampler, cut: Cut) -> tuple[Tensor, Tensor]:
     """The patches, on the cut's device: float32 (B, C, D, H, W), and (B, L, D, H, W) indices."""
-    image, places, wanted = cut.image, cut.places, sampler.augmentation
+    image, places = cut.image, cut.places
     if (axis := sampler.position_axis) is not None:
         ends = np.stack([cut.corners[:, axis], sampler.store.shapes[places.cases, axis]])
         corner, size = send(ends, image.device).view(2, -1, 1, 1, 1, 1)
         ramp = position_values(image, axis, corner, size)
         image = torch.cat([image, ramp * inside(cut.sizes, image.device)], 1)
-    image, maps = warp(
-        image, cut.maps, places.matrices, places.centres - cut.corners, sampler.patch
+    return warp(
+        image, cut.maps, places._replace(centres=places.centres - cut.corners), sampler.patch
     )
-    return vary(image, wanted.intensity_changes(), cut.rng, wanted.masked), maps
+
+
+def _varied(sampler: Sampler, image: Tensor, rng: np.random.Generator) -> Tensor:
+    wanted = sampler.augmentation
+    return vary(image, wanted.intensity_changes(), rng, wanted.masked)
 
 
 def _unchanged(cuts: Any) -> Any:

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.nn import functional
 
 from autoseg.device import send
 
 SPACE = (2, 3, 4)
 TINY = 1e-7
+SHADING_KNOTS = 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Change:
 def vary(
     image: Tensor, changes: Sequence[Change], rng: Generator, masked: Sequence[int] = ()
 ) -> Tensor:
-    """Apply each change to the patches that draw it. `image` may be changed in place."""
+    """Apply each change to the patches that draw it."""
+    image = image.clone()
     outside = [image[:, channel] == 0 for channel in masked]
     for change in changes:
         drawn = send(rng.random(len(image)) < change.chance, image.device)
@@ -87,6 +90,23 @@ class Gamma(Change):
         )
         gain = deviation / (new_deviation + TINY)
         return torch.addcmul(mean, bent.sub_(new_mean), -gain if self.inverted else gain)
+
+
+@dataclass(frozen=True)
+class Shading(Change):
+    """A gain that drifts smoothly over the plane, as under an MR coil."""
+
+    deviation: float  # the largest, of the gain's logarithm
+    channels: tuple[int, ...]
+
+    def __call__(self, image: Tensor, rng: Generator) -> Tensor:
+        logs = np.zeros((*image.shape[:2], SHADING_KNOTS, SHADING_KNOTS), np.float32)
+        deviations = rng.uniform(0, self.deviation, (len(image), 1, 1, 1))
+        logs[:, self.channels] = deviations * rng.normal(size=logs[:, :1].shape)
+        field = functional.interpolate(
+            send(logs, image.device), image.shape[3:], mode="bilinear", align_corners=True
+        )
+        return torch.lerp(image.amin(SPACE, keepdim=True), image, field.exp_()[:, :, None])
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from autoseg.trainers.data.store import Store
 
 # Of each class in each case, this many voxels are kept to place patches on: fewer in a large set.
 MOST_SPOTS, FEWEST_SPOTS, SPOTS_IN_ALL = 2048, 32, 2**20
+KNOT_VOXELS = 32
 
 
 class Places(NamedTuple):
@@ -22,6 +23,7 @@ class Places(NamedTuple):
     cases: np.ndarray  # (B,)
     centres: np.ndarray  # (B, 3)
     matrices: np.ndarray  # (B, 3, 3), with rotation, scaling and flips
+    bends: np.ndarray  # (B, 2, h, w): further moves along the last two axes, at evenly spread knots
 
 
 class _Spots(NamedTuple):
@@ -48,7 +50,16 @@ class Sampler:
         centres = self._corners(rng, cases, due) + (np.array(self.patch) - 1) / 2
         matrices = draw_matrices(rng, count, self.augmentation, self.patch, self.spacing_mm)
         flipped = (rng.random((count, 3)) < 0.5) & [a in self.mirror_axes for a in range(3)]
-        return Places(cases, centres, matrices * np.where(flipped, -1, 1)[:, None])
+        matrices *= np.where(flipped, -1, 1)[:, None]
+        return Places(cases, centres, matrices, self._bends(rng, count))
+
+    def _bends(self, rng: Generator, count: int) -> np.ndarray:
+        wanted, each = self.augmentation, (count, 1, 1, 1)
+        if not wanted.bending_chance:
+            return np.zeros((count, 2, 0, 0))
+        knots = [max(2, size // KNOT_VOXELS + 1) for size in self.patch[1:]]
+        deviations = wanted.bending * rng.random(each) * (rng.random(each) < wanted.bending_chance)
+        return deviations * rng.normal(size=(count, 2, *knots))
 
     def _corners(self, rng: Generator, cases: np.ndarray, on_foreground: np.ndarray) -> np.ndarray:
         patch, spots = np.array(self.patch), self._spots

@@ -1,4 +1,4 @@
-"""Rotation, scaling and flips of a whole batch, as one resampling."""
+"""Rotation, scaling, bending and flips of a whole batch, as one resampling."""
 
 from collections.abc import Sequence
 
@@ -8,26 +8,39 @@ from torch import Tensor
 from torch.nn import functional
 
 from autoseg.device import send
+from autoseg.trainers.data.sampling import Places
+
+OVERSHOOT = 1.9  # the most that a bicubic curve goes beyond its knots
 
 
-def reach(matrices: np.ndarray, patch: Sequence[int]) -> np.ndarray:
+def reach(places: Places, patch: Sequence[int]) -> np.ndarray:
     """(B, 3): how far from its centre each patch reads, in voxels of the scan."""
-    return np.abs(matrices) @ ((np.array(patch) - 1) / 2)
+    voxels = np.abs(places.matrices) @ ((np.array(patch) - 1) / 2)
+    voxels[:, 1:] += OVERSHOOT * np.abs(places.bends).max((2, 3), initial=0)
+    return voxels
 
 
 def warp(
-    image: Tensor, maps: Tensor, matrices: np.ndarray, centres: np.ndarray, patch: Sequence[int]
+    image: Tensor, maps: Tensor, places: Places, patch: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """Sample `patch` voxels at centre + matrix @ offset: images linearly, maps by the nearest.
+    """Sample `patch` voxels at each of the `places`: images linearly, maps by the nearest.
 
     `image` is (B, C, ...) and `maps` (B, L, ...) with L >= 0. Outside them, both are 0.
     """
+    _, centres, matrices, bends = places
     slices = centres[:, :1] + matrices[:, 0, :1] * (np.arange(patch[0]) - (patch[0] - 1) / 2)
     tilted = matrices[:, 0, 1:].any() or matrices[:, 1:, 0].any() or (slices % 1).any()
     # On a CPU, sampling planes is several times faster, and all slices of a patch share a grid.
     in_plane = image.is_cpu and not tilted
     axes = slice(in_plane, 3)
     grid = _grid(matrices[:, axes, axes], centres[:, axes], patch[axes], image)
+    if bends.size:
+        knots = (2 * bends / np.array(image.shape[3:])[:, None, None])[:, ::-1].astype(np.float32)
+        moves = functional.interpolate(
+            send(knots, image.device), tuple(patch[1:]), mode="bicubic", align_corners=True
+        )
+        planes = grid.view(len(grid), -1, *grid.shape[-3:])
+        planes[..., :2] += moves.movedim(1, -1)[:, None]
 
     def sample(values: Tensor, mode: str) -> Tensor:
         shape = (*values.shape[:2], *patch)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.base import Student, Trainer
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.data.batches import Batch
-from autoseg.trainers.data.mixing import paste
+from autoseg.trainers.data.intensities import Blur, Gamma, LowResolution, Shading
+from autoseg.trainers.data.mixing import paste, pseudo_labels
 from autoseg.trainers.losses import Loss, Target, halving, probabilities
 from autoseg.trainers.methods import auto_sizing as sizing
 from autoseg.trainers.optimisers import Muon
@@ -31,7 +32,6 @@ SMALL_PARAMETER_BOOST = 8  # the head and the norms must travel far before a rar
 TEACHER_FROM_PASSES = 100
 ALL_FLIPS_FROM_PASSES = 50
 ALL_FLIPS_BELOW_CASES = 100
-SHARPENING = 4  # of the teacher's logits
 LEFT_RIGHT = 2  # among the canonical axes
 TILE_VOXELS, TILE_LOGITS = 2**22, 2**26
 
@@ -48,7 +48,7 @@ class AutoSettings(Settings):
 class AutoTrainer(Trainer[AutoSettings]):
     settings_type = AutoSettings
     default_budget = Budget(seconds=600)
-    teacher_from = 0.15  # before this, its guesses are too poor
+    teacher_from = 0.1  # before this, its guesses are too poor
 
     def configure(self) -> Configuration:
         task, shape_at = self.task, self.task.planned.median_shape
@@ -118,7 +118,7 @@ class AutoTrainer(Trainer[AutoSettings]):
         return min(max(0.11 * math.log2(max(self.passes, 1)), 0.2), 0.7)
 
     def augmentation(self) -> Augmentation:
-        return Augmentation(
+        mild = Augmentation(
             rotation_chance=self._chance,
             rotation_degrees=15,
             scaling_chance=self._chance,
@@ -128,6 +128,26 @@ class AutoTrainer(Trainer[AutoSettings]):
             brightness=0.15,
             noise=0.1,
             leeway=0.25,
+        )
+        if not self.flat:
+            return mild
+        # Thick slices show few views of each structure, so each is varied more within its plane.
+        chance, plane = self._chance, (1, 2)
+        unscaled = tuple(i for i, c in enumerate(self.plan.channels) if c.scheme == "zscore")
+        changes = (
+            Shading(0.7 * chance * bool(unscaled), 0.3, unscaled),
+            Blur(0.2 * chance, (0.4, 1.0), plane),
+            LowResolution(0.2 * chance, (0.5, 1.0), plane),
+            Gamma(0.2 * chance, (0.7, 1.5), inverted=True),
+            Gamma(0.6 * chance, (0.7, 1.5)),
+        )
+        return replace(
+            mild,
+            rotation_degrees=40,
+            scaling=(0.74, 1.35),
+            bending_chance=chance,
+            bending=6,
+            changes=changes,
         )
 
     def mirror_axes(self) -> Sequence[int]:
@@ -158,15 +178,19 @@ class AutoTrainer(Trainer[AutoSettings]):
         helps = self.passes >= TEACHER_FROM_PASSES and self.task.unlabelled >= len(
             self.task.labelled
         )
-        return 0.98 if (helps if self.settings.teacher is None else self.settings.teacher) else None
+        return 0.99 if (helps if self.settings.teacher is None else self.settings.teacher) else None
 
     def step(
         self, student: Student, teacher: Teacher | None, batch: Batch, done: float
     ) -> dict[str, Tensor]:
         if teacher is None or batch.unlabelled is None:
             return super().step(student, None, batch, done)
-        guessed = probabilities(SHARPENING * teacher(batch.unlabelled)[0], self.labels)
-        image, target = paste(batch.image, self.loss.target(batch.label), batch.unlabelled, guessed)
+        seen = batch.unlabelled if batch.unvaried is None else batch.unvaried
+        guessed = pseudo_labels(
+            probabilities(teacher(seen)[0], self.labels), self.labels.has_regions
+        )
+        drawn = self.loss.target(batch.label)
+        image, target = paste(batch.image, drawn, batch.unlabelled, guessed, self.flat)
         return {"loss": self._against(student(image), target)}
 
     def head_weights(self, heads: int) -> Sequence[float]:

@@ -9,7 +9,7 @@ from autoseg.experiment_planning.plan import Configuration, Size
 from autoseg.experiment_planning.sizing import RESIDUAL_BLOCKS
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.networks.blocks import doubling
-from autoseg.trainers.augmentation import Augmentation, is_flat
+from autoseg.trainers.augmentation import Augmentation
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.data.intensities import Blur, Contrast, Gamma, Linear, LowResolution, Noise
@@ -88,10 +88,6 @@ class nnUNetTrainer(Trainer[nnUNetSettings]):
             changes=changes,
             masked=tuple(i for i, channel in enumerate(self.plan.channels) if channel.masked),
         )
-
-    @property
-    def flat(self) -> bool:
-        return is_flat(self.configuration.patch, self.configuration.spacing_mm)
 
 
 def poly_decay(done: float) -> float:
