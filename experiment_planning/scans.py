@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError, raise_faults
 from autoseg.records import digest
-from autoseg.volumes.folders import files_of
+from autoseg.volumes.folders import files_of, is_tiff
 from autoseg.volumes.io import read_channels, read_labels, read_volume
 from autoseg.volumes.volume import Volume
 
 KEPT_BYTES = 2**29  # a worker
+TIFF_READER = 2  # raised whenever the same file gives other voxels or another voxel size
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ def stamp(case: Case) -> str:
     """Changes whenever a file of the case does, even if its modification time is put back."""
     paths = [*case.images, *([case.label] if case.label else [])]
     states = [file.stat() for path in paths for file in files_of(path)]
-    return digest([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states])
+    marks: list[object] = [
+        (state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states
+    ]
+    if any(map(is_tiff, paths)):
+        marks.append(TIFF_READER)
+    return digest(marks)
 
 
 class Reader:

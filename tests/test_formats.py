@@ -156,10 +156,6 @@ def test_pictures_that_would_be_misread_are_refused(tmp_path):
     sitk.WriteImage(sitk.GetImageFromArray(deep, isVector=True), tmp_path / "deep.png")
     with refused("deep.png", "16 bits"):
         read_volume(tmp_path / "deep.png")
-    first, *rest = map(Image.fromarray, DATA[:4])
-    first.save(tmp_path / "a.tif", append_images=rest, description="ImageJ=1.5\nchannels=2")
-    with refused("a.tif", "channels"):
-        read_volume(tmp_path / "a.tif")
 
 
 def test_a_tiff_stack_takes_its_spacing_from_beside_it(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from autoseg.volumes.io import FORMATS, split_ending
 from autoseg.volumes.itk_checks import data_file
+from autoseg.volumes.volume import Volume
 
 LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"}
 
@@ -37,11 +38,21 @@ def holds_dicom(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_dicom, visible(folder)))
 
 
+def is_tiff(path: Path) -> bool:
+    return split_ending(path)[1] in (".tif", ".tiff")
+
+
 def sidecar_of(path: Path) -> Path | None:
     """nnU-Net's `<case>.json`, with the spacing of the TIFF file beside it."""
-    stem, ending = split_ending(path)
-    names = [stem, re.sub(r"_\d{4}$", "", stem)] if ending in (".tif", ".tiff") else []
+    stem = split_ending(path)[0]
+    names = [stem, re.sub(r"_\d{4}$", "", stem)] if is_tiff(path) else []
     return next(filter(Path.is_file, (path.with_name(f"{name}.json") for name in names)), None)
+
+
+def as_pixels(volume: Volume) -> Volume:
+    """Without the voxel size that a TIFF file holds in itself, which nnU-Net does not read."""
+    path = volume.source
+    return volume.plain if path and is_tiff(path) and not sidecar_of(path) else volume
 
 
 def files_of(path: Path) -> list[Path]:

@@ -78,18 +78,19 @@ def read_labels(path: Path, like: Volume | None = None) -> Volume:
     return volume if like is None else align(volume, like)
 
 
-def write_volume(volume: Volume, path: Path) -> None:
+def write_volume(volume: Volume, path: Path, final: Path | None = None) -> None:
+    """`final` is where the caller will move the file, and so where a spacing file belongs."""
     ending = split_ending(path)[1]
     if not ending or ending in ONE_FILE_ENDINGS:
         endings = ", ".join(e for e in ENDINGS if e not in ONE_FILE_ENDINGS)
         raise InputError(f"{path} cannot be written in that format. End it in one of {endings}.")
     with atomic(path) as partial:
-        _module(FORMATS[ending]).write(replace(volume, source=path), partial)
+        _module(FORMATS[ending]).write(replace(volume, source=final or path), partial)
 
 
-def write_like(data: np.ndarray, like: Volume, path: Path) -> None:
+def write_like(data: np.ndarray, like: Volume, path: Path, final: Path | None = None) -> None:
     """Write the (Z, Y, X) mask `data` with the geometry of `like`, exactly as that was stored."""
-    write_volume(_mask_like(data, like), path)
+    write_volume(_mask_like(data, like), path, final)
 
 
 def as_volume(image: Any) -> Volume:

@@ -64,21 +64,27 @@ IDENTITY = Orientation((0, 1, 2), (False, False, False))
 
 def align(volume: Volume, like: Volume) -> Volume:
     """`volume` in the axis order of `like`. Refused unless their voxels lie in the same places."""
-    to_like = np.linalg.inv(like.affine)
-    turned = Orientation.of(REVERSE @ to_like @ volume.affine).turn(volume)
+    for one, other in ((volume, like), (volume.plain, like.plain)):
+        turned = _turned_to(one, other)
+        if turned.shape == like.shape and _corners_agree(turned, other):
+            return replace(like, data=turned.data, source=volume.source)
+    turned = _turned_to(volume, like)
     if turned.shape != like.shape:
         difference = f"their shapes are {volume.shape[::-1]} and {like.shape[::-1]}"
-    elif not _corners_agree(to_like @ turned.affine, like):
-        difference = f"the first has {_grid(turned)}, and the second {_grid(like)}"
     else:
-        return replace(like, data=turned.data, source=volume.source)
+        difference = f"the first has {_grid(turned)}, and the second {_grid(like)}"
     raise InputError(
         f"{volume.name} is not on the grid of {like.name}: {difference}. Check that they belong "
         "together, and resample the first onto the grid of the second."
     )
 
 
-def _corners_agree(to_like: np.ndarray, like: Volume) -> bool:
+def _turned_to(volume: Volume, like: Volume) -> Volume:
+    return Orientation.of(REVERSE @ np.linalg.inv(like.affine) @ volume.affine).turn(volume)
+
+
+def _corners_agree(turned: Volume, like: Volume) -> bool:
+    to_like = np.linalg.inv(like.affine) @ turned.affine
     corners = np.array(list(product(*((0, size - 1) for size in like.shape), (1,)))).T
     # Direction cosines rounded to four places move the far corner of a large scan visibly.
     diagonal_mm = np.linalg.norm(like.spacing_mm * like.shape)

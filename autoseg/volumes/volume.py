@@ -1,6 +1,6 @@
 """Voxels together with their place in the world."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ class Volume:
     affine: np.ndarray  # (4, 4), array index (z, y, x, 1) -> RAS+ position in mm
     source: Path | None = None  # the file, for messages
     header: Any = None  # what the reader kept, so that a mask gets the same header
+    # The affine that other programs see, where the file says more than they read: a unit, or a
+    # picture's pixel size. A mask that was made with one of them has this affine.
+    plain_affine: np.ndarray | None = None
 
     @property
     def name(self) -> str:
@@ -33,6 +36,12 @@ class Volume:
     def spacing_mm(self) -> np.ndarray:
         """Voxel size along the three array axes."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def plain(self) -> "Volume":
+        if self.plain_affine is None:
+            return self
+        return replace(self, affine=self.plain_affine, plain_affine=None)
 
     @property
     def voxel_ml(self) -> float:
