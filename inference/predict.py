@@ -147,7 +147,8 @@ class _Stages:
             self.receipts.write(job.probabilities, scan.source, save)
         elif (old := self.receipts.of(job.probabilities)) and old.source != scan.source:
             job.probabilities.unlink()  # they would pass for those of the new mask
-        labels, write_mask = self.predictor.labels, partial(write_like, mask, scan.volume)
+        labels = self.predictor.labels
+        write_mask = partial(write_like, mask, scan.volume, final=job.mask)
         if job.mask.suffix.lower() == DICOM_ENDING:
             from autoseg.volumes.dicom_seg import write_segmentation
 

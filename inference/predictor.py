@@ -25,6 +25,7 @@ from autoseg.inference.sliding import slide
 from autoseg.inference.tiling import plan_tiles
 from autoseg.networks.registry import MODULES
 from autoseg.progress import log
+from autoseg.volumes.folders import as_pixels
 from autoseg.volumes.io import as_volume, image_like
 from autoseg.volumes.volume import Volume
 
@@ -143,7 +144,7 @@ class _Member:
         # A plug-in network may keep state while it runs.
         if self.device != HOST or self.card.cascade or self.card.network.name not in MODULES:
             return math.inf
-        axes = plan_tiles(self.card, place(volume, self.card.preprocessing).shape)
+        axes = plan_tiles(self.card, place(self._seen(volume), self.card.preprocessing).shape)
         passes = len(self.runner.networks) * len(self.runner.flips(self.mirror))
         return passes * math.prod(axis.tile * len(axis.starts) for axis in axes)
 
@@ -158,9 +159,12 @@ class _Member:
         slabs = slide(image, axes, network, self.card.labels.outputs, batch)
         return placement, resample_slabs((_finite(slab, volume) for slab in slabs), placement)
 
+    def _seen(self, volume: Volume) -> Volume:
+        return volume if self.card.tiff_spacing else as_pixels(volume)
+
     def _input(self, volume: Volume, device: torch.device) -> tuple[Tensor, Placement]:
         to_device = partial(torch.as_tensor, device=device)
-        image, placement = preprocess(volume, self.card.preprocessing, to_device)
+        image, placement = preprocess(self._seen(volume), self.card.preprocessing, to_device)
         image = with_position(image, self.card.position_axis)
         if self.previous is None:
             return image, placement

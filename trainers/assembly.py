@@ -65,6 +65,7 @@ def assemble(
         network=trainer.network(),
         cascade=first_stage is not None,
         position_axis=trainer.position_axis(),
+        tiff_spacing=True,
         provenance=_provenance(request, fold, roles, trainer, earlier),
         **trainer.tiling(),
     )
