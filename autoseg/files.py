@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from autoseg.errors import InputError
@@ -21,18 +21,29 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     # Hashed, so that a name near the file system's length limit still has a temporary twin.
     twin = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
     partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{twin}{''.join(path.suffixes[-2:])}")
-    try:
+    with standing_in(partial, path):
         yield partial
         if durable:
             with partial.open("r+b") as stream:
                 os.fsync(stream.fileno())
         partial.replace(path)
+
+
+@contextmanager
+def standing_in(partial: Path, path: Path) -> Iterator[None]:
+    """Errors name `path`, which the user knows, in place of `partial`, which is gone afterwards."""
+    try:
+        yield
     except OSError as error:
-        if error.filename in (None, str(partial)):
+        if error.filename is None or str(error.filename) == str(partial):
             error.filename = str(path)
         raise
+    except InputError as error:
+        error.args = (str(error).replace(str(partial), str(path)),)
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # as on a read-only disk, where it would hide the first error
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
+from autoseg.errors import InputError
 from autoseg.volumes.checks import check_affine, check_size
 from autoseg.volumes.itk_checks import check_header, check_payload
 from autoseg.volumes.volume import LPS, REVERSE, Volume
@@ -34,8 +35,11 @@ def write(volume: Volume, path: Path) -> None:
     lower = path.with_suffix(path.suffix.lower())  # or ITK would choose another name
     try:
         sitk.WriteImage(to_image(volume), str(lower), useCompression=True, compressionLevel=1)
-    except RuntimeError as error:
-        raise OSError(errno.EIO, "ITK could not write it") from error
+        # ITK does not notice when its last bytes fail to reach a full disk.
+        check_payload(lower, volume.data.size, volume.data.itemsize)
+    except (RuntimeError, InputError) as error:
+        lower.unlink(missing_ok=True)
+        raise OSError(errno.EIO, "It could not be written in full") from error
     lower.replace(path)
 
 

@@ -1,5 +1,6 @@
 """PNG and BMP through Pillow, and the way to TIFF. A picture is one slice of 1 mm pixels."""
 
+import io
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def write(volume: Volume, path: Path) -> None:
             f"{volume.name}: {kind} cannot hold {data.dtype} voxels in the shape "
             f"{data.shape[::-1]}. Use a format such as NIfTI."
         )
-    Image.fromarray(np.moveaxis(data[:, 0], 0, -1) if rgb else data[0, 0]).save(path, kind)
+    content = io.BytesIO()  # on a full disk, Pillow's own writing may stop short without an error
+    Image.fromarray(np.moveaxis(data[:, 0], 0, -1) if rgb else data[0, 0]).save(content, kind)
+    path.write_bytes(content.getbuffer())
 
 
 def _read(path: Path, *, as_labels: bool) -> Volume:
