@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autoseg.errors import InputError
-from autoseg.files import PARTIAL_PREFIX, file_digest
+from autoseg.files import PARTIAL_PREFIX, atomic, file_digest, standing_in
 from autoseg.records import Record, digest, parse, read_json, write_json
 
 
@@ -52,13 +52,13 @@ class Receipts:
         """Wherever this is killed, `path` is either absent or agrees with its receipt."""
         # Named as a partial file, so that the next command to lock the folder clears it.
         staged = self.folder / f"{PARTIAL_PREFIX}{digest(path.name)}{''.join(path.suffixes[-2:])}"
-        try:
+        with standing_in(staged, path):
             write(staged)
-            path.unlink(missing_ok=True)
-            write_json(self._place(path), Receipt(path.name, file_digest(staged), source, rows))
+            # The old file goes only once all that needs room on the disk is there.
+            with atomic(self._place(path)) as note:
+                write_json(note, Receipt(path.name, file_digest(staged), source, rows))
+                path.unlink(missing_ok=True)
             staged.replace(path)
-        finally:
-            staged.unlink(missing_ok=True)
 
     def _place(self, path: Path) -> Path:
         return self.folder / f"{digest(path.name)}.json"
