@@ -8,6 +8,7 @@ import pytest
 import SimpleITK as sitk
 
 from autoseg.cli import predict
+from autoseg.files import locked
 from autoseg.inference.receipts import Receipts
 from autoseg.volumes.io import write_like
 from tests.toy_models import STORED, volume
@@ -52,8 +53,9 @@ def test_prediction_names_the_mask_that_it_could_not_write(tmp_path, capsys):
 
 def test_a_receipt_that_does_not_fit_leaves_the_old_file(tmp_path):
     receipts, path = Receipts(tmp_path, tmp_path), tmp_path / "a.txt"
-    receipts.write(path, "", lambda staged: staged.write_text("old"))
-    with pytest.raises(OSError) as caught, room_for(10):
-        receipts.write(path, "", lambda staged: staged.write_text("new"))
+    with locked(tmp_path):
+        receipts.write(path, "", lambda staged: staged.write_text("old"))
+        with pytest.raises(OSError) as caught, room_for(10):
+            receipts.write(path, "", lambda staged: staged.write_text("new"))
     assert caught.value.errno == errno.EFBIG and ".partial" not in caught.value.filename
     assert path.read_text() == "old" and receipts.of(path)

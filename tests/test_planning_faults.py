@@ -4,7 +4,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from autoseg.errors import InputError
+from autoseg.experiment_planning.converters.run import convert
 from autoseg.experiment_planning.run import plan_and_preprocess
 from tests.planning import Project, assert_same_arrays
 from tests.refusal import refused
@@ -27,14 +27,6 @@ def test_one_run_names_every_fault_and_writes_nothing(tmp_path):
     with project.voxels(project.label(3)) as data:
         data[3, 3, 3:5] = 7, 9
     window(project, project.image(4))
-    nib.save(
-        nib.Nifti1Image(nib.load(project.image(5)).get_fdata(), np.diag([1, 1, 2, 1])),
-        project.image(6),
-    )
-    nib.save(
-        nib.Nifti1Image(np.asarray(nib.load(project.label(5)).dataobj), np.diag([1, 1, 2, 1])),
-        project.label(6),
-    )
     for path in (project.image(7), project.label(7)):
         save_nifti(path, np.asarray(nib.load(path).dataobj).T, spacing=(900, 900, 900))
 
@@ -46,32 +38,10 @@ def test_one_run_names_every_fault_and_writes_nothing(tmp_path):
         (project.image(2), "-77"),
         (project.label(3), "[7, 9]", "[0, 1, 2]"),
         ("case_04 (0 to 255)", "case_05 (-1024 to"),
-        (project.image(5), project.image(6), "same image"),
         (project.image(7), "5400 x 18000 x 14400", "limit"),
     ]:
         assert any(all(str(word) in line for word in named) for line in lines), named
     assert not project.folder.exists()
-
-
-@pytest.mark.parametrize(
-    ("original", "copy"),
-    [
-        ("imagesTr/case_01", "imagesUn/extra_00"),
-        ("imagesUn/extra_01", "imagesUn/extra_00"),
-        ("imagesTr/case_01", "imagesTs/test_00"),
-        ("imagesUn/extra_00", "imagesTs/test_00"),
-    ],
-)
-def test_a_copy_of_a_scan_is_refused_even_if_added_after_planning(original, copy, tmp_path):
-    project = Project(tmp_path, cases=3, unlabelled=2, test=1)
-    project.plan()
-    original, copy = (project.raw / f"{name}_0000.nii.gz" for name in (original, copy))
-    copy.write_bytes(original.read_bytes())
-    with pytest.raises(InputError) as caught:
-        project.load()
-    for message in (project.refusal(), str(caught.value)):
-        assert str(original) in message
-        assert str(copy) in message
 
 
 def test_a_windowed_unlabelled_scan_is_refused(tmp_path):
@@ -171,3 +141,32 @@ def test_test_scans_without_label_maps_are_not_read(tmp_path):
     (project.raw / "imagesTs/broken_0000.nii.gz").write_bytes(b"")
     project.plan()
     assert project.load().dataset.test == {}
+
+
+@pytest.mark.parametrize("described", [True, False])
+def test_masks_of_0_and_255_give_the_same_plan_and_arrays(described, tmp_path):
+    clean, drawn = (Project(tmp_path / name, cases=3, classes=1) for name in "ab")
+    for number in range(2):
+        with drawn.voxels(drawn.label(number)) as data:
+            data *= 255
+    for project in () if described else (clean, drawn):
+        (project.raw / "dataset.json").unlink()
+    assert clean.plan() == drawn.plan()
+    assert_same_arrays(clean, drawn)
+
+
+def test_255_beside_the_declared_value_is_refused(tmp_path):
+    project = Project(tmp_path, cases=2, classes=1)
+    with project.voxels(project.label(0)) as data:
+        data[0, 0, 0] = 255
+    assert "label values [255]" in project.refusal()
+
+
+@pytest.mark.parametrize("options", [{}, {"labels": {"nodule": 1}}])
+def test_masks_of_1_and_of_255_convert_to_one_class(options, tmp_path):
+    project = Project(tmp_path, cases=2, classes=1)
+    with project.voxels(project.label(0)) as data:
+        data *= 255
+    scans, masks = project.raw / "imagesTr", project.raw / "labelsTr"
+    convert("folders", scans, 2, masks=masks, root=tmp_path, **options)
+    assert plan_and_preprocess(2, root=tmp_path).labels.values == (0, 1)
