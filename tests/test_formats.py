@@ -10,6 +10,7 @@ import SimpleITK as sitk
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from autoseg.volumes.folders import files_of
 from autoseg.volumes.io import (
     as_volume,
     image_like,
@@ -40,7 +41,7 @@ def assert_same_grid(one, other):
         np.testing.assert_allclose(getattr(one, getter)(), getattr(other, getter)(), atol=1e-5)
 
 
-@pytest.mark.parametrize("ending", [".nrrd", ".nhdr", ".mha", ".mhd", ".nii.gz"])
+@pytest.mark.parametrize("ending", [".nrrd", ".nhdr", ".mha", ".mhd", ".nii.gz", ".hdr", ".hdr.gz"])
 def test_each_format_agrees_with_nibabel_and_takes_its_mask_back(tmp_path, oblique, ending):
     path = tmp_path / f"a{ending}"
     sitk.WriteImage(oblique, path)
@@ -62,6 +63,55 @@ def test_endings_in_capitals(tmp_path, oblique, ending):
     volume = read_volume((tmp_path / f"a{ending}").rename(tmp_path / f"B{ending.upper()}"))
     write_like(DATA, volume, tmp_path / f"M{ending.upper()}")
     np.testing.assert_array_equal(read_labels(tmp_path / f"M{ending.upper()}").data[0], DATA)
+
+
+@pytest.mark.parametrize("kind", [nib.AnalyzeImage, nib.Spm2AnalyzeImage, nib.Nifti2Pair])
+@pytest.mark.parametrize("order", "<>")
+def test_a_header_with_an_img_file_agrees_with_nibabel(tmp_path, kind, order):
+    data = DATA.copy()
+    data[:2, 0, 0] = 0x1F, 0x8B  # as a gzip file begins
+    affine = nib.affines.from_matvec(np.diag([-0.7, 0.9, 2.5]), (10, -20, 30))
+    header = kind.header_class(endianness=order)
+    header.set_data_dtype("u1" if order == "<" else "i2")
+    kind(data, affine, header).to_filename(tmp_path / "a.hdr")
+    volume, oracle = read_volume(tmp_path / "a.hdr"), nib.load(tmp_path / "a.hdr")
+    write_like(volume.data[0], volume, tmp_path / "mask.nii")
+    mask = nib.load(tmp_path / "mask.nii")
+    np.testing.assert_array_equal(mask.dataobj, data)
+    np.testing.assert_allclose(mask.affine, oracle.affine, atol=1e-5)
+    assert tmp_path / "a.img" in files_of(tmp_path / "a.hdr")
+    (tmp_path / "a.img").write_bytes(bytes(DATA.size - 1))
+    with refused("a.img", "truncated"):
+        read_volume(tmp_path / "a.hdr")
+    (tmp_path / "a.img").unlink()
+    with refused("a.img", "missing"):
+        read_volume(tmp_path / "a.hdr")
+
+
+@pytest.mark.parametrize("ending", [".gipl", ".gipl.gz"])
+def test_gipl_is_read_unless_it_is_truncated(tmp_path, oblique, ending):
+    path = tmp_path / f"a{ending}"
+    oblique.SetDirection(np.eye(3).ravel().tolist())
+    sitk.WriteImage(oblique, path)
+    volume = read_volume(path)
+    write_like(volume.data[0] + 100, volume, tmp_path / f"mask{mask_ending(path)}")
+    mask = sitk.ReadImage(tmp_path / "mask.nii.gz")
+    assert_same_grid(mask, oblique)
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(mask), DATA)
+    path.write_bytes(path.read_bytes()[:-20])
+    with refused(path, "truncated"):
+        read_volume(path)
+
+
+@pytest.mark.parametrize(
+    "note", ["orientation:=inferior first", "position:=1e12", "encoding:=gzip", "dimension:=big"]
+)
+def test_a_writers_own_notes_in_a_nrrd_change_nothing(tmp_path, oblique, note):
+    path = tmp_path / "a.nrrd"
+    sitk.WriteImage(oblique, path)
+    clean = read_volume(path)
+    path.write_bytes(path.read_bytes().replace(b"\n\n", f"\n{note}\n\n".encode(), 1))
+    np.testing.assert_array_equal(read_volume(path).data, clean.data)
 
 
 def test_vector_and_4d_files_are_channels(tmp_path, oblique):
@@ -146,9 +196,6 @@ def test_picture_masks_in_any_mode(tmp_path):
     for picture in (palette, grey.convert("RGBA"), Image.fromarray(values.astype(np.uint16))):
         picture.save(tmp_path / "a.png")
         np.testing.assert_array_equal(read_labels(tmp_path / "a.png").data[0, 0], values)
-    palette.convert("RGB").save(tmp_path / "a.png")
-    with refused("a.png", "a value a class"):
-        read_labels(tmp_path / "a.png")
 
 
 def test_pictures_that_would_be_misread_are_refused(tmp_path):

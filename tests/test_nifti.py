@@ -227,6 +227,33 @@ def test_labels_that_are_no_whole_numbers_are_refused(tmp_path, value):
         read_labels(store(tmp_path / "a.nii", np.where(DATA > 0, value, 1.0)))
 
 
+@pytest.mark.parametrize("highest", [2, 7, 117])
+def test_labels_that_nibabel_scaled_into_bytes_come_back(tmp_path, highest):
+    labels = DATA % (highest + 1)
+    labels[0, 0, :2] = 0, highest
+    nib.save(nib.Nifti1Image(labels.astype(float), AFFINE, dtype="u1"), tmp_path / "a.nii")
+    assert nib.load(tmp_path / "a.nii").dataobj.slope < 1
+    np.testing.assert_array_equal(read_labels(tmp_path / "a.nii").data[0], labels.T)
+
+
+@pytest.mark.parametrize("values", [(0, 0.5, 1), (0, 1, 2, 300, 1000)])
+def test_scaled_bytes_that_do_not_tell_their_labels_are_refused(tmp_path, values):
+    labels = np.array(values, float)[DATA % len(values)]
+    nib.save(nib.Nifti1Image(labels, AFFINE, dtype="u1"), tmp_path / "a.nii")
+    with refused("a.nii", "whole numbers"):
+        read_labels(tmp_path / "a.nii")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"sform": np.diag([1.08, 1.05, 1.12, 1]) @ AFFINE, "sform_code": 4}, SAME["microns"]]
+)
+def test_a_mask_saved_with_nibabels_affine_fits_its_scan(tmp_path, fields):
+    scan = read_volume(store(tmp_path / "a.nii", **fields))
+    np.testing.assert_allclose(scan.affine, AFFINE[:, [2, 1, 0, 3]], atol=1e-4)
+    nib.save(nib.Nifti1Image(DATA % 3, nib.load(tmp_path / "a.nii").affine), tmp_path / "mask.nii")
+    np.testing.assert_array_equal(read_labels(tmp_path / "mask.nii", scan).data[0], DATA.T % 3)
+
+
 def test_a_nibabel_image_comes_back_as_one():
     image = nib.Nifti2Image(DATA, SHEARED)
     mask = image_like(as_volume(image).data[0] > 0, image)

@@ -2,13 +2,18 @@
 
 import os
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from autoseg.volumes.io import FORMATS, split_ending
+from autoseg.progress import log
+from autoseg.volumes.io import FORMATS, is_picture, split_ending
 from autoseg.volumes.itk_checks import data_file
 from autoseg.volumes.volume import Volume
 
 LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"}
+JPEG = (".jpg", ".jpeg")
+TEXT = (".json", ".txt", ".csv", ".tsv", ".md", ".html", ".log")
+MOST_NAMED = 20
 
 
 def absolute(path: Path) -> Path:
@@ -38,6 +43,39 @@ def holds_dicom(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_dicom, visible(folder)))
 
 
+def without_previews(scans: list[Path]) -> list[Path]:
+    """Among volumes, a JPEG is a snapshot of one."""
+    if all(map(is_picture, scans)):
+        return scans
+    return [path for path in scans if path.suffix.lower() not in JPEG or path.is_dir()]
+
+
+def choose_inputs(folder: Path, listed: list[Path]) -> list[Path]:
+    """The scans `listed` in `folder`, and the folder itself if the slices of a series lie in it."""
+    scans = [path for path in listed if split_ending(path)[1] != ".seg.nrrd"]
+    slices = set(filter(is_dicom, visible(folder)))
+    # Beside other scans, a single DICOM file is more likely a report or an index.
+    if len(slices) > bool(scans):
+        scans = [path for path in scans if not is_picture(path)]
+        name_left_out(folder, scans, slices)
+        return [*scans, absolute(folder)]
+    if scans:
+        name_left_out(folder, scans)
+    return scans
+
+
+def name_left_out(folder: Path, scans: Iterable[Path], others: Collection[Path] = ()) -> None:
+    """Say what in `folder` is no part of `scans` or `others`, since it may still be an image."""
+    used = {file for scan in scans for file in (scan, *files_of(scan))}.union(others)
+    left = [
+        path for path in visible(folder) if path not in used and path.suffix.lower() not in TEXT
+    ]
+    if left:
+        names = ", ".join(path.name + "/" * path.is_dir() for path in left[:MOST_NAMED])
+        more = f" and {len(left) - MOST_NAMED} more" if left[MOST_NAMED:] else ""
+        log.warning(f"Not taken for scans in {folder}: {names}{more}.")
+
+
 def is_tiff(path: Path) -> bool:
     return split_ending(path)[1] in (".tif", ".tiff")
 
@@ -55,10 +93,20 @@ def as_pixels(volume: Volume) -> Volume:
     return volume.plain if path and is_tiff(path) and not sidecar_of(path) else volume
 
 
+def image_file_of(header: Path) -> Path:
+    """The `.img` of a `.hdr`. Either may be compressed."""
+    stem, ending = split_ending(header)
+    names = [header.with_name(stem + e) for e in (".img", ".img.gz", ".IMG", ".IMG.GZ")]
+    return next(filter(Path.is_file, names), names[ending.endswith(".gz")])
+
+
 def files_of(path: Path) -> list[Path]:
     """Every file that has a say in the volume at `path`."""
     if path.is_dir():
         return visible(path)
+    if FORMATS.get(split_ending(path)[1]) == "formats.analyze":
+        beside = (image_file_of(path), path.with_suffix(".mat"))  # the second is SPM's affine
+        return [path, *filter(Path.is_file, beside)]
     has_header = FORMATS.get(split_ending(path)[1]) == "itk" and path.is_file()
     beside = data_file(path) if has_header else sidecar_of(path)
     return [path, beside] if beside and beside != path and beside.is_file() else [path]

@@ -3,7 +3,7 @@
 import importlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -20,11 +20,19 @@ from autoseg.volumes.volume import Volume
 FORMATS = {
     **dict.fromkeys((".nii.gz", ".nii"), "nifti"),
     **dict.fromkeys((".nrrd", ".nhdr", ".mha", ".mhd"), "itk"),
-    **dict.fromkeys((".png", ".bmp", ".tif", ".tiff"), "pictures"),
+    **dict.fromkeys((".hdr", ".hdr.gz"), "formats.analyze"),
+    **dict.fromkeys((".gipl", ".gipl.gz"), "formats.gipl"),
+    **dict.fromkeys((".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg"), "pictures"),
 }
 ENDINGS = tuple(FORMATS)
-# A header with its voxels in a second file cannot be renamed into place in one step.
-ONE_FILE_ENDINGS = {".nhdr": ".nrrd", ".mhd": ".mha"}
+# What is written in place of formats that are only read. A header with its voxels in a second file
+# cannot be renamed into place in one step, GIPL has no directions, and JPEG changes values.
+WRITTEN_AS = {
+    ".nhdr": ".nrrd",
+    ".mhd": ".mha",
+    **dict.fromkeys((".hdr", ".hdr.gz", ".gipl", ".gipl.gz"), ".nii.gz"),
+    **dict.fromkeys((".jpg", ".jpeg"), ".png"),
+}
 
 
 def split_ending(path: Path | str) -> tuple[str, str]:
@@ -35,9 +43,22 @@ def split_ending(path: Path | str) -> tuple[str, str]:
 
 
 def mask_ending(path: Path) -> str:
-    """The ending of the mask for this input: its own, and NIfTI for a DICOM series."""
+    """The ending of the mask for this input: its own if that is written; NIfTI for DICOM."""
     ending = "" if path.is_dir() else split_ending(path)[1]
-    return ONE_FILE_ENDINGS.get(ending, ending) or ".nii.gz"
+    return WRITTEN_AS.get(ending, ending) or ".nii.gz"
+
+
+def is_picture(path: Path) -> bool:
+    return FORMATS.get(split_ending(path)[1]) == "pictures"
+
+
+def mask_fault(scan: Path, values: Collection[int]) -> str | None:
+    """Why the mask of `scan` could not hold these label values."""
+    return (
+        _module("pictures").mask_fault(scan, mask_ending(scan), values)
+        if is_picture(scan)
+        else None
+    )
 
 
 def check_exists(path: Path) -> None:
@@ -81,8 +102,8 @@ def read_labels(path: Path, like: Volume | None = None) -> Volume:
 def write_volume(volume: Volume, path: Path, final: Path | None = None) -> None:
     """`final` is where the caller will move the file, and so where a spacing file belongs."""
     ending = split_ending(path)[1]
-    if not ending or ending in ONE_FILE_ENDINGS:
-        endings = ", ".join(e for e in ENDINGS if e not in ONE_FILE_ENDINGS)
+    if not ending or ending in WRITTEN_AS:
+        endings = ", ".join(e for e in ENDINGS if e not in WRITTEN_AS)
         raise InputError(f"{path} cannot be written in that format. End it in one of {endings}.")
     with atomic(path) as partial:
         _module(FORMATS[ending]).write(replace(volume, source=final or path), partial)

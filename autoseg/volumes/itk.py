@@ -2,6 +2,7 @@
 
 import errno
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,14 +21,19 @@ READERS = {
 
 def read(path: Path) -> Volume:
     check_header(path)
+    return read_with(READERS[path.suffix.lower()], path, check_payload)
+
+
+def read_with(image_io: str, path: Path, check: Callable[[Path, int, int], None]) -> Volume:
+    """`check` is given the file, its count of voxels and the bytes of one, before they are read."""
     reader = sitk.ImageFileReader()
-    reader.SetImageIO(READERS[path.suffix.lower()])
+    reader.SetImageIO(image_io)
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
     check_size(size[:3], math.prod(size[3:]) * components, path)
     component_bytes = sitk.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
-    check_payload(path, math.prod(size), components * component_bytes)
+    check(path, math.prod(size), components * component_bytes)
     return from_image(reader.Execute(), path)
 
 

@@ -19,11 +19,11 @@ GEOMETRY_FIELDS = (
     "transformmatrix", "rotation", "orientation", "elementspacing", "elementsize", "offset",
     "position", "origin", "spacedirections", "spacings", "spaceorigin",
 )  # fmt: skip
-NUMBER = re.compile(r"inf|[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?", re.IGNORECASE)
+NUMBER = re.compile(r"\binf(?:inity)?\b|[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?", re.IGNORECASE)
 
 
 def check_header(path: Path) -> None:
-    fields, _ = _text_header(path)
+    fields, _ = text_header(path)
     rank = fields.get("ndims") or fields.get("dimension")
     if rank not in ("2", "3", "4", "5"):
         raise damaged(path, f"its header gives {rank or 'no'} dimensions, and not 2 to 5")
@@ -34,13 +34,13 @@ def check_header(path: Path) -> None:
 
 def data_file(path: Path) -> Path:
     """Where the header says that its voxels are: maybe after itself."""
-    fields, _ = _text_header(path)
+    fields, _ = text_header(path)
     name = fields.get("elementdatafile") or fields.get("datafile") or "LOCAL"
     return path if name.upper() == "LOCAL" else path.parent / name
 
 
 def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
-    fields, offset = _text_header(path)
+    fields, offset = text_header(path)
     file = data_file(path)
     offset = offset if file == path else 0
     if not file.is_file():
@@ -50,7 +50,7 @@ def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
     if encoding in ("gz", "gzip") or _is_true(fields.get("compresseddata", "false")):
         with file.open("rb") as stream:
             stream.seek(offset)
-            whole = _inflates_to(stream, needed, exactly=fields.get("byteskip", "0") == "0")
+            whole = inflates_to(stream, needed, exactly=fields.get("byteskip", "0") == "0")
             # ITK inflates only as many bytes as a MetaImage declares, or a whole data file.
             declared = int(fields.get("compresseddatasize", stored * (file != path)))
             whole &= "encoding" in fields or stored - TRAILING_BYTES <= declared <= stored
@@ -62,14 +62,18 @@ def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
         raise damaged(file, f"it is truncated, or does not hold the {voxels} voxels of its header")
 
 
-def _text_header(path: Path) -> tuple[dict[str, str], int]:
-    """The fields, named in lower case without spaces, and where the header ends."""
+def text_header(path: Path) -> tuple[dict[str, str], int]:
+    """The fields, named in lower case without spaces, the notes as `key:=`, and where they end."""
     fields = {}
     nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
     with path.open("rb") as stream:
         for line in stream:
-            key, *value = re.split("[:=]", line.decode(errors="surrogateescape"), maxsplit=1)
-            fields["".join(key.lower().split())] = "".join(value).strip()
+            text = line.decode(errors="surrogateescape")
+            key, *value = re.split("[:=]", text, maxsplit=1)
+            # NRRD's `key:=value` is the writer's own note, whatever field it is named like.
+            is_note = nrrd and text.startswith(f"{key}:=")
+            name = f"{key}:=" if is_note else "".join(key.lower().split())
+            fields[name] = "".join(value)[is_note:].strip()
             if "elementdatafile" in fields or (nrrd and not line.strip()):
                 break
         return fields, stream.tell()
@@ -79,7 +83,7 @@ def _is_true(value: str) -> bool:
     return value.lower().startswith(("t", "1"))
 
 
-def _inflates_to(stream: BinaryIO, needed: int, *, exactly: bool) -> bool:
+def inflates_to(stream: BinaryIO, needed: int, *, exactly: bool) -> bool:
     inflater, size = isal_zlib.decompressobj(ZLIB_OR_GZIP), 0
     while (
         not inflater.eof

@@ -2,6 +2,9 @@
 
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,8 +13,8 @@ from isal import igzip
 from nibabel.nifti1 import Nifti1Header, Nifti1Image, data_type_codes
 from nibabel.nifti2 import Nifti2Header, Nifti2Image
 
-from autoseg.volumes.checks import MAX_EXTRA_BYTES, damaged
-from autoseg.volumes.nifti_header import header_for, read_affine, read_shape
+from autoseg.volumes.checks import LABEL_SLACK, MAX_EXTRA_BYTES, damaged
+from autoseg.volumes.nifti_header import header_for, read_affine, read_plain_affine, read_shape
 from autoseg.volumes.volume import Volume
 
 CHUNK_BYTES = 2**18  # small enough to stay in the CPU's cache on its way through gzip
@@ -24,25 +27,60 @@ HEADERS = {  # by the first field, which also gives the byte order
 
 
 def read(path: Path) -> Volume:
+    with opened(path) as stream:
+        header = read_header(stream, path)
+        if header["magic"] != header.single_magic:
+            raise damaged(path, f"its header field magic is {header['magic']}, not a NIfTI file's")
+        return read_voxels(header, stream, path, path, least_offset=header.single_vox_offset)
+
+
+def read_labels(path: Path) -> Volume:
+    return without_rounding(read(path))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
-        # By content: browsers unpack downloads and keep the name.
-        packed = file.peek(2)[:2] == b"\x1f\x8b"
-        stream: Any = igzip.IGzipFile(fileobj=file) if packed else file
-        header = _read_header(stream, path)
-        shape, affine = read_shape(header, path), read_affine(header, path)
-        dtype, offset = _stored_type(header, path), _offset(header, path)
-        needed = math.prod(shape) * dtype.itemsize
-        if offset + needed > path.stat().st_size * (DEFLATE_RATIO if packed else 1):
-            raise damaged(path, f"it is truncated, too short for {shape[::-1]} {dtype} voxels")
-        stream.seek(offset)
-        data = np.empty(shape, dtype)
-        _fill(stream, data.reshape(-1).view(np.uint8), path)
-        # gzip verifies its checksum only on reaching the end.
-        if all(stream.read(CHUNK_BYTES) for _ in range(MAX_EXTRA_BYTES // CHUNK_BYTES)):
-            raise damaged(path, f"it holds far more than the {shape[::-1]} voxels of its header")
+        # By content, since browsers unpack downloads and keep the name. Only an .img begins with
+        # voxels, which may look like anything.
+        packed = file.peek(2)[:2] == b"\x1f\x8b" and path.suffix.lower() != ".img"
+        yield igzip.IGzipFile(fileobj=file) if packed else file
+
+
+def read_voxels(
+    header: Nifti1Header, stream: Any, source: Path, file: Path, least_offset: int
+) -> Volume:
+    """`header` is that of `source`, and `stream` reads `file`, whose voxels begin no earlier than
+    `least_offset`: that is the standard's reading of a smaller vox_offset.
+    """
+    shape, affine = read_shape(header, source), read_affine(header, source)
+    dtype, offset = _stored_type(header, source), max(_offset(header, source), least_offset)
+    ratio = DEFLATE_RATIO if isinstance(stream, igzip.IGzipFile) else 1
+    if offset + math.prod(shape) * dtype.itemsize > file.stat().st_size * ratio:
+        raise damaged(file, f"it is truncated, too short for {shape[::-1]} {dtype} voxels")
+    stream.seek(offset)
+    data = np.empty(shape, dtype)
+    _fill(stream, data.reshape(-1).view(np.uint8), file)
+    # gzip verifies its checksum only on reaching the end.
+    if all(stream.read(CHUNK_BYTES) for _ in range(MAX_EXTRA_BYTES // CHUNK_BYTES)):
+        raise damaged(file, f"it holds far more than the {shape[::-1]} voxels of its header")
     if not dtype.isnative:
         data = data.byteswap(inplace=True).view(dtype.newbyteorder())
-    return Volume(_colours(data) if dtype.names else _scaled(data, header), affine, path, header)
+    data = _colours(data) if dtype.names else _scaled(data, header)
+    return Volume(data, affine, source, header, plain_affine=read_plain_affine(header, source))
+
+
+def without_rounding(labels: Volume) -> Volume:
+    """nibabel spreads floats over the range of a whole type, so that 1 comes back as 0.996.
+
+    Each is then within half a step of the label that it was, and steps under 1 tell them apart.
+    """
+    step = abs(labels.header["scl_slope"].item())
+    if not (labels.header.get_data_dtype().kind in "iu" and 0 < step < 1):
+        return labels
+    whole = np.rint(labels.data)
+    near = np.abs(labels.data - whole) <= step / 2 + LABEL_SLACK
+    return replace(labels, data=np.where(near, whole, labels.data))
 
 
 def write(volume: Volume, path: Path) -> None:
@@ -64,7 +102,8 @@ def from_image(image: Nifti1Image) -> Volume:
     header, where = image.header.copy(), source or "The image in memory"
     shape, affine = read_shape(header, where), read_affine(header, where)
     data = np.asanyarray(image.dataobj).T.reshape(shape)
-    return Volume(_colours(data) if data.dtype.names else data, affine, source, header)
+    data = _colours(data) if data.dtype.names else data
+    return Volume(data, affine, source, header, plain_affine=read_plain_affine(header, where))
 
 
 def to_image(volume: Volume) -> Nifti1Image:
@@ -74,7 +113,7 @@ def to_image(volume: Volume) -> Nifti1Image:
     return kind(data, header.get_best_affine(), header)
 
 
-def _read_header(stream: IO[bytes], path: Path) -> Nifti1Header:
+def read_header(stream: IO[bytes], path: Path) -> Nifti1Header:
     start = stream.read(4)
     if start not in HEADERS:
         raise damaged(path, "it does not begin with a NIfTI header" if start else "it is empty")
@@ -83,10 +122,7 @@ def _read_header(stream: IO[bytes], path: Path) -> Nifti1Header:
     if len(block) < kind.sizeof_hdr:
         raise damaged(path, "it is truncated within its header")
     # Unchecked, since nibabel's check silently replaces a voxel size of 0 and an unknown code.
-    header = kind(block, byte_order, check=False)
-    if header["magic"] != kind.single_magic:
-        raise damaged(path, f"its header field magic is {header['magic']}, not a NIfTI file's")
-    return header
+    return kind(block, byte_order, check=False)
 
 
 def _stored_type(header: Nifti1Header, path: Path) -> np.dtype:
@@ -105,7 +141,7 @@ def _offset(header: Nifti1Header, path: Path) -> int:
     offset = header["vox_offset"].item()
     if not 0 <= offset <= MAX_EXTRA_BYTES:
         raise damaged(path, f"its header field vox_offset is {offset}")
-    return max(int(offset), header.single_vox_offset)  # the standard's reading of a smaller one
+    return int(offset)
 
 
 def _fill(stream: Any, target: np.ndarray, path: Path) -> None:

@@ -10,6 +10,7 @@ from autoseg.volumes.checks import check_affine, check_size, damaged
 from autoseg.volumes.volume import REVERSE, Volume
 
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; anything else is read as mm
+SCANNER_CODE, TEMPLATE_CODES = 1, (3, 4, 5)  # Talairach, MNI and any other
 # All that places the voxels. The rest describes a scan's values, and would mislead on a mask.
 GEOMETRY_FIELDS = (
     "pixdim", "xyzt_units", "qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x",
@@ -35,6 +36,29 @@ def read_shape(header: Nifti1Header, source: object) -> tuple[int, ...]:
 def read_affine(header: Nifti1Header, source: object) -> np.ndarray:
     """From the sform if it is set, else the qform, else pixdim alone, as the standard has it."""
     sizes = np.array(read_shape(header, source)[:0:-1])
+    chosen, *others = _forms(header, sizes, source)
+    if others:
+        # An sform to a template stretches the patient to fit it, so the scanner's sizes are true.
+        registered = header["sform_code"] in TEMPLATE_CODES and header["qform_code"] == SCANNER_CODE
+        chosen = _choose_form(chosen, others[0], sizes > 1, registered, source)
+    return chosen @ REVERSE
+
+
+def read_plain_affine(header: Nifti1Header, source: object) -> np.ndarray | None:
+    """nibabel's, which knows no units and always prefers the sform. None if it must be ours."""
+    if _mm_per_unit(header) == 1 and header["sform_code"] not in TEMPLATE_CODES:
+        return None
+    first, *_ = _forms(header, np.array(read_shape(header, source)[:0:-1]), source)
+    first[:3] /= _mm_per_unit(header)
+    return first @ REVERSE
+
+
+def _mm_per_unit(header: Nifti1Header) -> float:
+    return MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+
+
+def _forms(header: Nifti1Header, sizes: np.ndarray, source: object) -> list[np.ndarray]:
+    """Those that are set, the sform first, in mm."""
     with np.errstate(invalid="ignore"):  # a signalling NaN warns when it is widened
         pixdim = np.abs(header["pixdim"][1:4].astype(float))
         # Writers of 2D files leave the thickness of the one slice unset.
@@ -46,12 +70,9 @@ def read_affine(header: Nifti1Header, source: object) -> np.ndarray:
             forms["qform (quatern, qoffset, pixdim)"] = _qform(header, pixdim, source)
         forms = forms or {"pixdim": np.diag([*pixdim, 1])}
         for field, form in forms.items():
-            form[:3] *= MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+            form[:3] *= _mm_per_unit(header)
             check_affine(form, source, field)
-    chosen, *others = forms.values()
-    if others:
-        _check_forms_agree(chosen, others[0], sizes > 1, source)
-    return chosen @ REVERSE
+    return list(forms.values())
 
 
 def _sform(header: Nifti1Header, sizes: np.ndarray) -> np.ndarray:
@@ -75,9 +96,9 @@ def _qform(header: Nifti1Header, pixdim: np.ndarray, source: object) -> np.ndarr
     return mended.get_qform()
 
 
-def _check_forms_agree(
-    sform: np.ndarray, qform: np.ndarray, extended: np.ndarray, source: object
-) -> None:
+def _choose_form(
+    sform: np.ndarray, qform: np.ndarray, extended: np.ndarray, registered: bool, source: object
+) -> np.ndarray:
     """The origins may differ, and a small rotation too: registration tools write such files."""
     s, q = sform[:3, :3], qform[:3, :3]
     s_size, q_size = np.linalg.norm(s, axis=0), np.linalg.norm(q, axis=0)
@@ -86,17 +107,19 @@ def _check_forms_agree(
     resized = ((q_size > 1.005 * s_size) | (q_size < 0.995 * between))[extended].any()
     mirrored = extended.all() and np.linalg.det(s) * np.linalg.det(q) < 0
     rightward = (s[0] / s_size - q[0] / q_size)[extended]
-    if resized or mirrored or np.linalg.norm(rightward) > 1:
+    sides_differ = mirrored or np.linalg.norm(rightward) > 1
+    if sides_differ or (resized and not registered):
         s_text, q_text = (
             f"axes {''.join(map(str, aff2axcodes(form)))} with voxels of "
             f"{' x '.join(f'{mm:.4g}' for mm in size)} mm"
             for form, size in ((sform, s_size), (qform, q_size))
         )
         raise InputError(
-            f"{source} contradicts itself on {'voxel size' if resized else 'left and right'}: its "
-            f"sform gives {s_text}, and its qform {q_text}. Find out which is right, and set the "
-            "other's code to 0."
+            f"{source} contradicts itself on {'left and right' if sides_differ else 'voxel size'}: "
+            f"its sform gives {s_text}, and its qform {q_text}. Find out which is right, and set "
+            "the other's code to 0."
         )
+    return qform if resized else sform
 
 
 def header_for(volume: Volume) -> Nifti1Header:
