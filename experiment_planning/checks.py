@@ -11,6 +11,7 @@ from autoseg.experiment_planning.fingerprint import Fingerprint, shape_at
 from autoseg.experiment_planning.normalise import AIR_HU, lacks_hounsfield
 from autoseg.experiment_planning.preprocess import size_fault
 from autoseg.experiment_planning.splits import shared_patients
+from autoseg.volumes.io import mask_fault
 
 Pairs = Sequence[tuple[Case, CaseFacts]]
 BYTE_MAX = 255
@@ -25,6 +26,7 @@ def dataset_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
         *_channel_counts(pairs, len(names)),
         *_constant_scans(pairs, dataset),
         *_test_patients(dataset),
+        *_unwritable_masks(pairs, dataset.labels),
     ]
     for index in (index for index, name in enumerate(names) if name == CT):
         faults += _mixed_units([pair for pair in pairs if len(pair[1].ranges) > index], index)
@@ -68,6 +70,12 @@ def preset_faults(dataset: Dataset, fingerprint: Fingerprint, preset: str) -> It
                 f"{dataset.folder} range from {low:g} to {high:g}. Return them to HU, or plan "
                 "without the preset."
             )
+
+
+def _unwritable_masks(pairs: Pairs, labels: Labels | None) -> list[str]:
+    values = labels.values if labels else {value for _, facts in pairs for value in facts.voxels}
+    one_of_each = {case.images[0].suffix: case.images[0] for case, _ in pairs if case.label}
+    return [fault for scan in one_of_each.values() if (fault := mask_fault(scan, values))]
 
 
 def _channel_counts(pairs: Pairs, usual: int) -> Iterator[str]:

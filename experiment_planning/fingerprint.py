@@ -51,12 +51,12 @@ class Fingerprint(Record):
             return self
 
         def renamed(facts: CaseFacts) -> CaseFacts:
-            if facts.voxels.keys() != {alias}:
+            if len(facts.voxels) != 1 or not labels.is_alias(stored := min(facts.voxels)):
                 return facts
             parts: dict[str, Any] = {
-                key: {value: part[alias]}
+                key: {value: part[stored]}
                 for key, part in vars(facts).items()
-                if isinstance(part, dict) and alias in part
+                if isinstance(part, dict) and stored in part
             }
             return replace(facts, **parts)
 

@@ -75,7 +75,9 @@ def _plan_file(
         raise InputError(f"A DICOM-SEG cannot be called {output}. End its name in {DICOM_ENDING}.")
     stem, ending = (output.stem, "") if is_dicom else split_ending(output)
     if ending and ending != mask_ending(output):
-        raise InputError(f"{output} would be two files. End its name in {mask_ending(output)}.")
+        raise InputError(
+            f"{output} is in a format that is only read. End its name in {mask_ending(output)}."
+        )
     ((case, paths),) = images.items()
     job = Job(case, paths, output, output.with_name(f"{stem}.npz"))
     # Receipts of its own, so that commands for different scans may share a folder.

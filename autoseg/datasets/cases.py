@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoseg.errors import InputError, raise_faults
-from autoseg.volumes.folders import absolute, holds_dicom, is_dicom, visible
+from autoseg.volumes.folders import choose_inputs, holds_dicom, is_dicom, visible, without_previews
 from autoseg.volumes.io import ENDINGS, check_exists, split_ending
 
 CHANNEL_SUFFIX = re.compile(r"(.+)_([0-9]{4})", re.DOTALL)
@@ -34,7 +34,7 @@ def find_images(
     check_exists(path)
     found: list[str] = []
     if path.is_dir():
-        scans = list_scans(path) or ([absolute(path)] if holds_dicom(path) else [])
+        scans = choose_inputs(path, list_scans(path))
         if not scans:
             raise no_scans(path)
     else:
@@ -48,6 +48,7 @@ def find_masks(folder: Path, faults: list[str] | None = None) -> dict[str, Path]
     """The label maps in `folder`, by case name. An empty folder has none."""
     check_exists(folder)
     files = [path for path in visible(folder) if split_ending(path)[1] and not path.is_dir()]
+    files = without_previews(files)
     found: list[str] = []
     masks = group_channels(files, 1, found, whole={stem_of(path) for path in files})
     report(found, faults)
@@ -63,7 +64,8 @@ def report(found: list[str], faults: list[str] | None) -> None:
 
 
 def list_scans(folder: Path) -> list[Path]:
-    return [p for p in visible(folder) if (holds_dicom(p) if p.is_dir() else split_ending(p)[1])]
+    scans = [p for p in visible(folder) if (holds_dicom(p) if p.is_dir() else split_ending(p)[1])]
+    return without_previews(scans)
 
 
 def no_scans(folder: Path) -> InputError:

@@ -10,6 +10,7 @@ from pydantic import Field
 from autoseg.limits import MAX_CLASSES, MAX_LABEL_VALUE
 from autoseg.records import Record
 from autoseg.volumes.boxes import values_in
+from autoseg.volumes.colours import FIRST_COLOUR
 
 LabelValue = Annotated[int, Field(ge=0, le=MAX_LABEL_VALUE)]
 WHITE = 255  # what drawing tools give the foreground
@@ -73,9 +74,14 @@ class Labels(Record):
         other = 1 if WHITE in self.values else WHITE
         return other if len(self.values) == 2 and other != self.ignore else None
 
+    def is_alias(self, value: int) -> bool:
+        """A mask that is painted in one colour also shows the single class, unless that is one."""
+        is_colour = self.values[1] < FIRST_COLOUR <= value != self.ignore
+        return value == self.alias or (len(self.values) == 2 and is_colour)
+
     def as_declared(self, label_map: np.ndarray) -> np.ndarray:
-        """A mask of 0 and `alias` gets the class's own value. Any other is left as it is."""
-        if not self.alias or label_map.max() != self.alias or len(values_in(label_map)) > 1:
+        """A mask of 0 and an alias gets the class's own value. Any other is left as it is."""
+        if not self.is_alias(int(label_map.max())) or len(values_in(label_map)) > 1:
             return label_map
         return (label_map != 0) * np.min_scalar_type(self.values[1]).type(self.values[1])
 

@@ -21,7 +21,8 @@ from autoseg.threads import for_each
 from autoseg.volumes.boxes import values_in
 from autoseg.volumes.folders import absolute, files_of, visible
 from autoseg.volumes.io import (
-    FORMATS,
+    is_picture,
+    mask_ending,
     read_labels,
     read_volume,
     split_ending,
@@ -121,9 +122,8 @@ def _word(text: str) -> str:
 
 
 def _target(case: Case, folder: Path) -> Case:
-    """Volumes become NIfTI, and pictures keep their format."""
-    ending = split_ending(case.images[0])[1]
-    ending = ending if FORMATS.get(ending) == "pictures" else ".nii.gz"
+    """Volumes become NIfTI, and pictures keep their format, but for JPEG."""
+    ending = mask_ending(case.images[0]) if is_picture(case.images[0]) else ".nii.gz"
     images = folder / ("imagesTr" if case.label else "imagesUn")
     return Case(
         case.name,
