@@ -7,12 +7,10 @@ import numpy as np
 
 from autoseg.experiment_planning.facts import SHARES
 from autoseg.experiment_planning.fingerprint import Fingerprint
-from autoseg.experiment_planning.normalise import AIR_HU
+from autoseg.experiment_planning.normalise import AIR_BELOW_HU, AIR_HU, CT, is_ct
 from autoseg.experiment_planning.plan import Channel, Scheme
 
-CT = "CT"
 UNKNOWN = "unknown"
-AIR_BELOW_HU = -500
 FAT_BELOW_HU = -50
 MASKED_BELOW = 0.75  # of a scan's voxels left by the crop
 # By the names that nnU-Net gives them.
@@ -28,7 +26,7 @@ def holds_air(fingerprint: Fingerprint, channel: int) -> bool:
 def channel_names(declared: Sequence[str] | None, fingerprint: Fingerprint) -> tuple[str, ...]:
     """As declared, with one spelling of CT. Without dataset.json, CT is known by its air."""
     if declared is not None:
-        return tuple(CT if name.strip().upper() == CT else name for name in declared)
+        return tuple(CT if is_ct(name) else name for name in declared)
     counts = [len(facts.ranges) for facts in fingerprint.cases.values()]
     usual = max(set(counts), key=counts.count)
     return tuple(CT if holds_air(fingerprint, index) else UNKNOWN for index in range(usual))

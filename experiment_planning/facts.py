@@ -1,12 +1,14 @@
 """What the planner needs to know of one case, whatever its file format and orientation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xxhash
 
 from autoseg.errors import InputError
+from autoseg.experiment_planning.normalise import with_air
 from autoseg.experiment_planning.preprocess import tidy_mm
 from autoseg.experiment_planning.scans import Scan
 from autoseg.limits import MAX_CLASSES
@@ -47,9 +49,10 @@ class CaseFacts(Record):
         return self.voxels[value] * math.prod(self.spacing_mm) / 1000
 
 
-def measure(scan: Scan, ignore: int | None) -> CaseFacts:
+def measure(scan: Scan, ignore: int | None, channels: Sequence[str] | None) -> CaseFacts:
+    voxels = with_air(scan.image, channels).data
     orientation = Orientation.of(scan.image.affine)
-    image = orientation.apply(scan.image.data)
+    image = orientation.apply(voxels)
     crop = crop_box(image)
     facts = CaseFacts(
         stamp=scan.stamp,
@@ -57,7 +60,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
         shape=box_shape(crop),
         cropped_share=math.prod(box_shape(crop)) / image[0].size,
         spacing_mm=orientation.permute([tidy_mm(mm) for mm in scan.image.spacing_mm]),
-        ranges=tuple((float(c.min()), float(c.max())) for c in scan.image.data),
+        ranges=tuple((float(c.min()), float(c.max())) for c in voxels),
     )
     if scan.label is None:
         return facts

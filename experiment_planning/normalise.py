@@ -1,6 +1,7 @@
 """From stored intensities to network input."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,14 +9,32 @@ import numpy as np
 from autoseg.experiment_planning.plan import Channel
 from autoseg.volumes.boxes import slabs
 from autoseg.volumes.resample import Array, namespace
+from autoseg.volumes.volume import Volume
 
 AIR_HU = -1024.0  # scanners pad the corners with anything below it
+AIR_BELOW_HU = -500
+CT = "CT"
 SMALLEST_DIVISOR = 1e-8
+
+
+def is_ct(name: str) -> bool:
+    return name.strip().upper() == CT
 
 
 def lacks_hounsfield(lowest: float) -> bool:
     """A scan in HU holds fat or air. One that was windowed, standardised or offset has neither."""
     return lowest > -10
+
+
+def with_air(scan: Volume, names: Sequence[str] | None) -> Volume:
+    """With air in the missing voxels of each CT in HU. Without `names`, CT is known by its air."""
+    if scan.missing is None:
+        return scan
+    is_hu = [
+        is_ct(names[index]) and not lacks_hounsfield(low) if names else low < AIR_BELOW_HU
+        for index, low in enumerate(scan.data.min(axis=(1, 2, 3)))
+    ]
+    return scan.filled(np.where(is_hu, np.float32(AIR_HU), 0).reshape(-1, 1, 1, 1))
 
 
 @dataclass(frozen=True)

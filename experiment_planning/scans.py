@@ -30,7 +30,7 @@ def stamp(case: Case) -> str:
     ]
     if any(map(is_tiff, paths)):
         marks.append(TIFF_READER)
-    return digest(marks)
+    return digest([*marks, *case.segments])
 
 
 class Reader:
@@ -60,8 +60,9 @@ class Reader:
         except InputError as image_fault:
             try:
                 if case.label:
-                    read_labels(case.label)
+                    read_labels(case.label, segments=case.segments)
             except InputError as label_fault:
                 raise_faults([str(image_fault), str(label_fault)])
             raise
-        return Scan(case, before, image, read_labels(case.label, image) if case.label else None)
+        label = read_labels(case.label, image, case.segments) if case.label else None
+        return Scan(case, before, image, label)

@@ -81,7 +81,7 @@ def show_affine(affine: np.ndarray) -> str:
 
 
 def as_intensities(volume: Volume) -> Volume:
-    """With NaN, which masking tools write outside the body, as 0."""
+    """With NaN, which masking tools write outside the body, as 0 and marked as missing."""
     data = _real(volume)
     largest = np.finfo(np.float32).max
     # NaN fails both comparisons, so clean data costs two passes and no memory.
@@ -97,7 +97,7 @@ def as_intensities(volume: Volume) -> Volume:
             f"{volume.name} has nothing but NaN in a channel of {data[0].size} voxels. "
             "Export the scan again."
         )
-    return replace(volume, data=np.where(missing, 0, data))
+    return replace(volume, data=np.where(missing, 0, data), missing=missing)
 
 
 def as_labels(volume: Volume) -> Volume:
@@ -118,7 +118,7 @@ def as_labels(volume: Volume) -> Volume:
     if highest > MAX_LABEL_VALUE or (whole.dtype.kind != "u" and whole.min() < 0):
         _refuse_labels(volume, whole[(whole < 0) | (whole >= np.float64(MAX_LABEL_VALUE + 1))])
     dtype = np.uint8 if highest < 2**8 else np.uint16 if highest < 2**16 else np.int32
-    return replace(volume, data=whole.astype(dtype, copy=False))
+    return replace(volume, data=whole.astype(dtype, copy=False), missing=None)
 
 
 def _refuse_labels(volume: Volume, wrong: np.ndarray) -> None:

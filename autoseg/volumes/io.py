@@ -14,12 +14,17 @@ import numpy as np
 from autoseg.errors import InputError
 from autoseg.files import atomic
 from autoseg.volumes.checks import as_intensities, as_labels, check_affine, check_size, decoding
+from autoseg.volumes.formats import slicer
+from autoseg.volumes.grids import padded, resampled
 from autoseg.volumes.orientation import align
 from autoseg.volumes.volume import Volume
 
+# The label value for each name of a segment. Empty where the files' own numbers count.
+SegmentValues = tuple[tuple[str, int], ...]
+
 FORMATS = {
     **dict.fromkeys((".nii.gz", ".nii"), "nifti"),
-    **dict.fromkeys((".nrrd", ".nhdr", ".mha", ".mhd"), "itk"),
+    **dict.fromkeys((".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd"), "itk"),
     **dict.fromkeys((".hdr", ".hdr.gz"), "formats.analyze"),
     **dict.fromkeys((".gipl", ".gipl.gz"), "formats.gipl"),
     **dict.fromkeys((".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg"), "pictures"),
@@ -83,20 +88,42 @@ def read_volume(path: Path) -> Volume:
 def read_channels(paths: Sequence[Path], expected: int) -> Volume:
     """The channels of one case, on the grid and with the header of the first file."""
     first = read_volume(paths[0])
-    parts = [first.data, *(align(read_volume(path), first).data for path in paths[1:])]
-    found = sum(map(len, parts))
+    others = [fit_channel(read_volume(path), first) for path in paths[1:]]
+    found = sum(len(volume.data) for volume in (first, *others))
     if found != expected:
         raise InputError(_channel_fault(paths, first.shape[::-1], found, expected))
-    return replace(first, data=np.concatenate(parts)) if len(parts) > 1 else first
+    if not others:
+        return first
+    data = np.concatenate([volume.filled(np.nan).data for volume in (first, *others)])
+    return as_intensities(replace(first, data=data, missing=None))
 
 
-def read_labels(path: Path, like: Volume | None = None) -> Volume:
-    """A label map of whole numbers; with `like`, in that volume's axis order."""
+def fit_channel(channel: Volume, first: Volume) -> Volume:
+    """A further channel on the grid of the first."""
+    fit = resampled if _are_placed(channel, first) else align
+    return as_intensities(fit(channel.filled(np.nan), first))
+
+
+def read_labels(path: Path, like: Volume | None = None, segments: SegmentValues = ()) -> Volume:
+    """A label map of whole numbers; with `like`, on that volume's grid."""
     reader = _reader(path)
     with decoding(path):
         volume = getattr(reader, "read_labels", reader.read)(path)
+    if listed := slicer.segments_of(path):
+        volume = slicer.merge(volume, listed, dict(segments))
     volume = as_labels(volume)
-    return volume if like is None else align(volume, like)
+    return volume if like is None else _fit_labels(volume, like)
+
+
+def read_label_maps(
+    paths: Sequence[Path], like: Volume | None = None, segments: SegmentValues = ()
+) -> list[Volume]:
+    """A reference and its predictions, on `like` or on the grid that tells most about the scan."""
+    maps = [read_labels(path, segments=segments) for path in paths]
+    grid = like or max(maps, key=lambda one: (one.data.size, one.plain_affine is not None))
+    # Slicer crops what it saves, but a model's mask that lacks a part is that of another scan.
+    fits = [_fit_labels, *(_fit_labels if slicer.segments_of(p) else align for p in paths[1:])]
+    return [fit(one, grid) for fit, one in zip(fits, maps, strict=True)]
 
 
 def write_volume(volume: Volume, path: Path, final: Path | None = None) -> None:
@@ -106,7 +133,9 @@ def write_volume(volume: Volume, path: Path, final: Path | None = None) -> None:
         endings = ", ".join(e for e in ENDINGS if e not in WRITTEN_AS)
         raise InputError(f"{path} cannot be written in that format. End it in one of {endings}.")
     with atomic(path) as partial:
-        _module(FORMATS[ending]).write(replace(volume, source=final or path), partial)
+        _module(FORMATS[ending]).write(
+            replace(volume.filled(np.nan), source=final or path), partial
+        )
 
 
 def write_like(data: np.ndarray, like: Volume, path: Path, final: Path | None = None) -> None:
@@ -134,6 +163,15 @@ def image_like(mask: np.ndarray, image: Any) -> Any:
         return mask
     library = _library_of(image)
     return library.to_image(_mask_like(mask, library.from_image(image)))
+
+
+def _fit_labels(labels: Volume, like: Volume) -> Volume:
+    return (padded if _are_placed(labels, like) else align)(labels, like)
+
+
+def _are_placed(*volumes: Volume) -> bool:
+    """A picture has no origin, so nothing says where one of another size lies in it."""
+    return not any(volume.source and is_picture(volume.source) for volume in volumes)
 
 
 def _mask_like(data: np.ndarray, like: Volume) -> Volume:

@@ -10,11 +10,11 @@ import SimpleITK as sitk
 
 from autoseg.errors import InputError
 from autoseg.volumes.checks import check_affine, check_size
-from autoseg.volumes.itk_checks import check_header, check_payload
+from autoseg.volumes.itk_checks import NRRD_ENDINGS, check_header, check_payload
 from autoseg.volumes.volume import LPS, REVERSE, Volume
 
 READERS = {
-    **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
+    **dict.fromkeys(NRRD_ENDINGS, "NrrdImageIO"),
     **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
 }
 

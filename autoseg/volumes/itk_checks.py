@@ -12,6 +12,7 @@ from isal import isal_zlib
 
 from autoseg.volumes.checks import MAX_EXTRA_BYTES, MAX_ORIGIN_MM, damaged
 
+NRRD_ENDINGS = (".nrrd", ".nhdr")
 CHUNK_BYTES = 2**14  # inflates to 17 MB at most
 TRAILING_BYTES = 2  # a line end that an editor has added
 ZLIB_OR_GZIP = 32 + isal_zlib.MAX_WBITS
@@ -65,7 +66,7 @@ def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:
 def text_header(path: Path) -> tuple[dict[str, str], int]:
     """The fields, named in lower case without spaces, the notes as `key:=`, and where they end."""
     fields = {}
-    nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
+    nrrd = path.suffix.lower() in NRRD_ENDINGS
     with path.open("rb") as stream:
         for line in stream:
             text = line.decode(errors="surrogateescape")

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from autoseg.errors import InputError
+from autoseg.volumes.boxes import Box
 from autoseg.volumes.volume import REVERSE, Volume
 
 T = TypeVar("T")
@@ -62,17 +63,29 @@ class Orientation:
 IDENTITY = Orientation((0, 1, 2), (False, False, False))
 
 
-def align(volume: Volume, like: Volume) -> Volume:
-    """`volume` in the axis order of `like`. Refused unless their voxels lie in the same places."""
+def locate(volume: Volume, like: Volume) -> tuple[np.ndarray, Box] | None:
+    """If each voxel of `volume` is one of `like`: its data in that axis order, and their box."""
     for one, other in ((volume, like), (volume.plain, like.plain)):
         turned = _turned_to(one, other)
-        if turned.shape == like.shape and _corners_agree(turned, other):
-            return replace(like, data=turned.data, source=volume.source)
+        to_other = np.linalg.inv(other.affine) @ turned.affine
+        start = np.rint(to_other[:3, 3])
+        to_other[:3, 3] -= start
+        stop = start + turned.shape
+        inside = (start >= 0).all() and (stop <= like.shape).all()
+        if inside and _corners_agree(to_other, turned.shape, other):
+            return turned.data, tuple(map(slice, start.astype(int), stop.astype(int)))
+    return None
+
+
+def align(volume: Volume, like: Volume) -> Volume:
+    """`volume` in the axis order of `like`. Refused unless their voxels lie in the same places."""
+    found = locate(volume, like)
+    if found and found[0].shape[1:] == like.shape:
+        return replace(like, data=found[0], source=volume.source, missing=None)
     turned = _turned_to(volume, like)
+    difference = f"the first has {_grid(turned)}, and the second {_grid(like)}"
     if turned.shape != like.shape:
-        difference = f"their shapes are {volume.shape[::-1]} and {like.shape[::-1]}"
-    else:
-        difference = f"the first has {_grid(turned)}, and the second {_grid(like)}"
+        difference = f"their shapes are {volume.shape[::-1]} and {like.shape[::-1]}, {difference}"
     raise InputError(
         f"{volume.name} is not on the grid of {like.name}: {difference}. Check that they belong "
         "together, and resample the first onto the grid of the second."
@@ -83,9 +96,8 @@ def _turned_to(volume: Volume, like: Volume) -> Volume:
     return Orientation.of(REVERSE @ np.linalg.inv(like.affine) @ volume.affine).turn(volume)
 
 
-def _corners_agree(turned: Volume, like: Volume) -> bool:
-    to_like = np.linalg.inv(like.affine) @ turned.affine
-    corners = np.array(list(product(*((0, size - 1) for size in like.shape), (1,)))).T
+def _corners_agree(to_like: np.ndarray, shape: Sequence[int], like: Volume) -> bool:
+    corners = np.array(list(product(*((0, size - 1) for size in shape), (1,)))).T
     # Direction cosines rounded to four places move the far corner of a large scan visibly.
     diagonal_mm = np.linalg.norm(like.spacing_mm * like.shape)
     slack_voxels = np.minimum(0.05 + 3e-4 * diagonal_mm / like.spacing_mm, 0.4)

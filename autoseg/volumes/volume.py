@@ -23,6 +23,7 @@ class Volume:
     # The affine that other programs see, where the file says more than they read: a unit, or a
     # picture's pixel size. A mask that was made with one of them has this affine.
     plain_affine: np.ndarray | None = None
+    missing: np.ndarray | None = None  # (C, Z, Y, X): where `data` has 0 for NaN, if anywhere
 
     @property
     def name(self) -> str:
@@ -42,6 +43,12 @@ class Volume:
         if self.plain_affine is None:
             return self
         return replace(self, affine=self.plain_affine, plain_affine=None)
+
+    def filled(self, values: float | np.ndarray) -> "Volume":
+        """With `values` in the missing voxels."""
+        if self.missing is None:
+            return self
+        return replace(self, data=np.where(self.missing, values, self.data), missing=None)
 
     @property
     def voxel_ml(self) -> float:
