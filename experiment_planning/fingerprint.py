@@ -122,7 +122,8 @@ def survey(
     missing = [
         case for cases in case_groups(dataset) for case in cases.values() if case not in found
     ]
-    for case, result in workers.map(partial(measure, ignore=ignore), missing, "Reading").items():
+    work = partial(measure, ignore=ignore, channels=dataset.channel_names)
+    for case, result in workers.map(work, missing, "Reading").items():
         if isinstance(result, InputError):
             faults.append(str(result))
         else:

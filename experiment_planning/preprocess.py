@@ -15,6 +15,7 @@ from autoseg.experiment_planning.normalise import (
     fit_masked,
     fit_ramp,
     lacks_hounsfield,
+    with_air,
 )
 from autoseg.experiment_planning.plan import Preprocessing, dimensions
 from autoseg.limits import MAX_VOXELS
@@ -99,7 +100,7 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     _check_channels(volume, preprocessing)
     turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
     orientation = turn.then(preprocessing.transpose)
-    image = orientation.apply(volume.data)
+    image = orientation.apply(_voxels(volume, preprocessing))
     # nnU-Net does not round, and the last digit can decide a resampled size.
     rounded = float if preprocessing.imported else tidy_mm
     before = orientation.permute([rounded(mm) for mm in volume.spacing_mm])
@@ -108,6 +109,10 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     if fault := size_fault(volume.name, placement.shape, after):
         raise InputError(fault)
     return placement
+
+
+def _voxels(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
+    return with_air(volume, [channel.name for channel in preprocessing.channels]).data
 
 
 def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
@@ -151,7 +156,7 @@ def preprocessed_slabs(
     to_device: ToDevice | None = None,
 ) -> Iterator[Array]:
     """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
-    image, channels = placement.cut(volume.data), preprocessing.channels
+    image, channels = placement.cut(_voxels(volume, preprocessing)), preprocessing.channels
     masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
     body = body_mask(image) if any(masked) else None
     for scan, channel, inside in zip(image, channels, masked, strict=True):

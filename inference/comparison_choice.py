@@ -85,7 +85,8 @@ def _score(predictor: Predictor, cases: Sequence[Case], title: str) -> list[np.n
 
     def judge(case: Case, volume: Volume, mask: np.ndarray) -> np.ndarray:
         assert case.label is not None
-        reference = predictor.labels.as_declared(read_labels(case.label, volume).data[0])
+        drawn = read_labels(case.label, volume, case.segments)
+        reference = predictor.labels.as_declared(drawn.data[0])
         return dice_scores(reference, mask, predictor.labels)
 
     scores, faults = run_cases(cases, read, predictor.segment, judge, title)

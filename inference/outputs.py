@@ -8,6 +8,7 @@ from autoseg.errors import InputError, raise_faults
 from autoseg.evaluation.volumes import VOLUMES_FILE
 from autoseg.inference.receipts import Receipts
 from autoseg.volumes.io import ENDINGS, mask_ending, read_labels, read_volume, split_ending
+from autoseg.volumes.orientation import align
 
 STATE = ".autoseg"
 DICOM_ENDING = ".dcm"
@@ -122,7 +123,7 @@ def _is_of_another_scan(job: Job, receipts: Receipts) -> bool:
         return not all(origin.is_of(job.images) for origin in origins)
     if mask:  # whose receipt, from version 0.1, does not say: its grid has to tell
         try:
-            read_labels(job.mask, read_volume(job.images[0]))
+            align(read_labels(job.mask), read_volume(job.images[0]))
         except InputError:
             return True
     return False

@@ -28,7 +28,8 @@ def draw_scales(fold: Path, case: Case, structure: int) -> bytes:
     volume = read_channels(case.images, len(card.preprocessing.channels))
     image, placement = preprocess(volume, card.preprocessing)
     image = with_position(torch.from_numpy(image), card.position_axis).numpy()
-    indices = preprocess_labels(read_labels(case.label, volume).data[0], labels, placement)
+    drawn = read_labels(case.label, volume, case.segments)
+    indices = preprocess_labels(drawn.data[0], labels, placement)
     output = structure + (not labels.has_regions)
     patch, reference = _patch_around(image, labels.membership()[indices, output], card.patch)
     height = (reference.sum(axis=(1, 2)).argmax() + 0.5) / len(reference)  # as a share of the depth

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autoseg.errors import InputError, raise_faults
 from autoseg.volumes.folders import choose_inputs, holds_dicom, is_dicom, visible, without_previews
-from autoseg.volumes.io import ENDINGS, check_exists, split_ending
+from autoseg.volumes.io import ENDINGS, SegmentValues, check_exists, split_ending
 
 CHANNEL_SUFFIX = re.compile(r"(.+)_([0-9]{4})", re.DOTALL)
 MAX_NAME_BYTES = 230  # leaves room for an ending within the usual limit of 255
@@ -21,6 +21,7 @@ class Case:
     name: str
     images: tuple[Path, ...]  # a file a channel, or one file with all of them
     label: Path | None = None
+    segments: SegmentValues = ()  # for `read_labels`
 
 
 def find_images(

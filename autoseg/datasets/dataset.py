@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autoseg.datasets.cases import (
@@ -25,6 +25,7 @@ from autoseg.datasets.description import (
     read_description,
 )
 from autoseg.datasets.labels import Labels
+from autoseg.datasets.segments import match_segments
 from autoseg.errors import InputError
 from autoseg.volumes.folders import absolute
 from autoseg.volumes.io import check_exists, mask_ending
@@ -103,6 +104,9 @@ def load_dataset(folder: Path, faults: list[str] | None = None) -> Dataset:
             )
     test = {name: case for name, case in test.items() if case.label}
     train, unlabelled, test = (_present(cases, found) for cases in (train, unlabelled, test))
+    masks = [case.label for case in (*train.values(), *test.values()) if case.label]
+    segments, labels = match_segments(masks, labels)
+    train, test = ({n: replace(c, segments=segments) for n, c in g.items()} for g in (train, test))
     report(found, faults)
     return Dataset(
         folder.name, folder, channel_names, labels, train, unlabelled, test, patients, strata

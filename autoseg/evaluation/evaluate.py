@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from autoseg.datasets.cases import Case, some
 from autoseg.datasets.description import labels_by_value
 from autoseg.datasets.labels import WHITE, Labels, Structure
+from autoseg.datasets.segments import match_segments
 from autoseg.errors import InputError
 from autoseg.evaluation.references import find_labels, pair_cases
 from autoseg.evaluation.report import draw_worst, is_report, write_report
@@ -27,7 +29,7 @@ from autoseg.progress import log
 from autoseg.records import write_json
 from autoseg.threads import for_each
 from autoseg.volumes.boxes import values_in
-from autoseg.volumes.io import read_labels
+from autoseg.volumes.io import read_label_maps
 from autoseg.volumes.volume import Volume
 
 THREADS = min(4, usable_cores())  # each holds one case's two label maps
@@ -69,7 +71,11 @@ def evaluate(
     for note in notes:
         log.info(note)
     if not isinstance(labels, Labels):
-        labels = find_labels(reference, labels) or _labels_found(cases, predictions, reference)
+        labels = find_labels(reference, labels)
+    masks = [path for case in cases for path in (case.label, predictions[case.name]) if path]
+    segments, labels = match_segments(masks, labels)
+    cases = [replace(case, segments=segments) for case in cases]
+    labels = labels or _labels_found(cases, predictions, reference)
     title = f"{prediction.absolute().name} against {reference.absolute().name}"
     return evaluate_cases(
         cases,
@@ -124,10 +130,9 @@ def _foreign_files(output: Path) -> list[str]:
     return [n for n, is_own in checks.items() if (output / n).exists() and not is_own(output / n)]
 
 
-def _read_pair(case: Case, prediction: Path) -> tuple[Volume, Volume]:
+def _read_pair(case: Case, prediction: Path) -> list[Volume]:
     assert case.label is not None
-    reference = read_labels(case.label)
-    return reference, read_labels(prediction, reference)
+    return read_label_maps([case.label, prediction], segments=case.segments)
 
 
 def _declared_values(label_map: Volume, labels: Labels) -> np.ndarray:

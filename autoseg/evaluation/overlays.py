@@ -13,8 +13,8 @@ from autoseg.datasets.labels import Labels, Structure
 from autoseg.evaluation.masks import select
 from autoseg.evaluation.pictures import font, side_by_side
 from autoseg.volumes.boxes import Box, crop_box
-from autoseg.volumes.io import read_labels, read_volume
-from autoseg.volumes.orientation import Orientation, align
+from autoseg.volumes.io import read_label_maps, read_volume
+from autoseg.volumes.orientation import Orientation
 
 # By reference + 2 * prediction: neither, reference only, prediction only, both.
 COLOURS = np.array([(0, 0, 0), (30, 220, 70), (255, 50, 50), (255, 225, 30)], np.uint8)
@@ -78,7 +78,8 @@ def load_scene(
     case: Case, predictions: Sequence[Path], structure: Structure, labels: Labels
 ) -> Scene:
     assert case.label is not None
-    reference = read_labels(case.label)
+    scan = read_volume(case.images[0]) if case.images else None
+    reference, *predicted = read_label_maps([case.label, *predictions], scan, case.segments)
     orientation = Orientation.of(reference.affine)
 
     def as_shown(data: np.ndarray) -> np.ndarray:
@@ -91,9 +92,9 @@ def load_scene(
         return as_shown(chosen)
 
     return Scene(
-        as_shown(align(read_volume(case.images[0]), reference).data) if case.images else None,
+        as_shown(scan.data) if scan else None,
         mask(reference.data),
-        [mask(read_labels(path, reference).data) for path in predictions],
+        [mask(prediction.data) for prediction in predicted],
         np.array(orientation.permute(reference.spacing_mm)),
     )
 

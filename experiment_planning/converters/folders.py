@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from autoseg.datasets.cases import (
@@ -13,9 +14,12 @@ from autoseg.datasets.cases import (
     list_scans,
     no_scans,
 )
+from autoseg.datasets.description import labels_from_json
+from autoseg.datasets.segments import match_segments
 from autoseg.errors import InputError, raise_faults
 from autoseg.experiment_planning.converters.conversion import Conversion, by_name, orphans
-from autoseg.volumes.folders import visible
+from autoseg.volumes.folders import name_left_out, visible
+from autoseg.volumes.io import read_labels
 
 SCAN_WORDS = "image|img|scan|volume"
 MASK_WORDS = "mask|label|seg|segmentation|annotation|gt"
@@ -60,7 +64,11 @@ def folders(
     if unlabelled is not None:
         cases += [Case(name, paths) for name, paths in find_images(Path(unlabelled), count).items()]
     name = source.parent.name if masks else source.name
-    return Conversion(name, cases, tuple(channels), dict(labels or {}))
+    name_left_out(scan_folder, scans, [mask_folder])
+    given = labels_from_json({"labels": labels}, "The classes given") if labels else None
+    segments, _ = match_segments(paired.values(), given)
+    read_label = partial(read_labels, segments=segments)
+    return Conversion(name, cases, tuple(channels), dict(labels or segments), read_label=read_label)
 
 
 def _bare(name: str) -> str:

@@ -21,6 +21,7 @@ from autoseg.threads import for_each
 from autoseg.volumes.boxes import values_in
 from autoseg.volumes.folders import absolute, files_of, visible
 from autoseg.volumes.io import (
+    fit_channel,
     is_picture,
     mask_ending,
     read_labels,
@@ -29,7 +30,6 @@ from autoseg.volumes.io import (
     write_like,
     write_volume,
 )
-from autoseg.volumes.orientation import align
 
 # Imported on use, since DICOM needs an extra. Each module has a function named as the kind.
 KINDS = {"p20": "covid", "mosmed": "covid", "folders": "folders", "dicom": "dicom"}
@@ -159,7 +159,7 @@ def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
     if _is_current(case, target):
         return set(values_in(read_labels(target.label).data[0])) if target.label else set()
     first = read_volume(case.images[0])
-    scans = [first, *(align(read_volume(path), first) for path in case.images[1:])]
+    scans = [first, *(fit_channel(read_volume(path), first) for path in case.images[1:])]
     values = set()
     if case.label and target.label:
         mask = conversion.read_label(case.label, first).data[0]
