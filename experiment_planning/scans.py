@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError, raise_faults
 from autoseg.records import digest
-from autoseg.volumes.folders import files_of, is_tiff
+from autoseg.volumes.folders import files_of, is_tiff, may_state_units
 from autoseg.volumes.io import read_channels, read_labels, read_volume
 from autoseg.volumes.volume import Volume
 
 KEPT_BYTES = 2**29  # a worker
-TIFF_READER = 2  # raised whenever the same file gives other voxels or another voxel size
+READING = 2  # of TIFF files and of units; raised whenever the same file gives another volume
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ def stamp(case: Case) -> str:
     marks: list[object] = [
         (state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states
     ]
-    if any(map(is_tiff, paths)):
-        marks.append(TIFF_READER)
+    if any(map(is_tiff, paths)) or any(map(may_state_units, case.images)):
+        marks.append(READING)
     return digest([*marks, *case.segments])
 
 

@@ -114,6 +114,19 @@ def test_a_writers_own_notes_in_a_nrrd_change_nothing(tmp_path, oblique, note):
     np.testing.assert_array_equal(read_volume(path).data, clean.data)
 
 
+def test_a_nrrd_in_microns_is_measured_in_mm_and_its_masks_stay_on_it(tmp_path, oblique):
+    path, mask = tmp_path / "a.nrrd", tmp_path / "mask.nrrd"
+    sitk.WriteImage(oblique, path)
+    sitk.WriteImage(oblique > 0, mask)  # ITK knows no units, and writes none
+    path.write_bytes(path.read_bytes().replace(b"\n\n", b'\nspace units: "um" "um" "um"\n\n', 1))
+    scan = read_volume(path)
+    np.testing.assert_allclose(scan.spacing_mm, (2.5e-3, 0.9e-3, 0.7e-3))
+    write_like(read_labels(mask, scan).data[0], scan, mask)
+    assert_same_grid(sitk.ReadImage(mask), oblique)
+    np.testing.assert_allclose(read_labels(mask).affine, scan.affine, atol=1e-9)
+    np.testing.assert_array_equal(read_labels(mask).data[0], DATA > 100)
+
+
 def test_vector_and_4d_files_are_channels(tmp_path, oblique):
     for name, join in (("vector.nrrd", sitk.Compose), ("series.mha", sitk.JoinSeries)):
         sitk.WriteImage(join([oblique, oblique + 100]), tmp_path / name)

@@ -91,6 +91,17 @@ def test_files_that_agree_keep_their_numbers_whatever_the_classes_are_called(tmp
     assert_as_plain(project, tmp_path / "b")
 
 
+def test_the_only_class_may_go_by_any_name(tmp_path):
+    def named(name):
+        return lambda path, mask: save_segments(path, [mask > 0], [(name, 0, 1)])
+
+    project = redrawn(tmp_path, named("GTV"), named("Tumor"))
+    with project.edit("dataset.json") as description:
+        description["labels"] = {"background": 0, "tumour": 1}
+    project.plan()
+    assert all(entry.open().label.any() for entry in project.cached())
+
+
 def test_without_a_description_the_names_are_the_classes(tmp_path):
     project = redrawn(tmp_path / "a", in_order, layered)
     (project.raw / "dataset.json").unlink()

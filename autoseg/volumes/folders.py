@@ -7,7 +7,7 @@ from pathlib import Path
 
 from autoseg.progress import log
 from autoseg.volumes.io import FORMATS, is_picture, split_ending
-from autoseg.volumes.itk_checks import data_file
+from autoseg.volumes.itk_checks import data_file, length_unit
 from autoseg.volumes.volume import Volume
 
 LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "dicomdir"}
@@ -87,10 +87,13 @@ def sidecar_of(path: Path) -> Path | None:
     return next(filter(Path.is_file, (path.with_name(f"{name}.json") for name in names)), None)
 
 
-def as_pixels(volume: Volume) -> Volume:
-    """Without the voxel size that a TIFF file holds in itself, which nnU-Net does not read."""
-    path = volume.source
-    return volume.plain if path and is_tiff(path) and not sidecar_of(path) else volume
+def may_state_units(path: Path) -> bool:
+    """Whether the file may give its voxel size in a way that nnU-Net and version 0.1 pass over."""
+    return (is_tiff(path) and not sidecar_of(path)) or bool(length_unit(path))
+
+
+def without_units(volume: Volume) -> Volume:
+    return volume.plain if volume.source and may_state_units(volume.source) else volume
 
 
 def image_file_of(header: Path) -> Path:

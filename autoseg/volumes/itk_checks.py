@@ -11,6 +11,7 @@ from typing import BinaryIO
 from isal import isal_zlib
 
 from autoseg.volumes.checks import MAX_EXTRA_BYTES, MAX_ORIGIN_MM, damaged
+from autoseg.volumes.units import mm_per
 
 NRRD_ENDINGS = (".nrrd", ".nhdr")
 CHUNK_BYTES = 2**14  # inflates to 17 MB at most
@@ -38,6 +39,16 @@ def data_file(path: Path) -> Path:
     fields, _ = text_header(path)
     name = fields.get("elementdatafile") or fields.get("datafile") or "LOCAL"
     return path if name.upper() == "LOCAL" else path.parent / name
+
+
+def length_unit(path: Path) -> str:
+    """A NRRD file's, which ITK passes over; "" for mm, and for one that is missing or unknown."""
+    if path.suffix.lower() not in NRRD_ENDINGS or not path.is_file():
+        return ""
+    fields, _ = text_header(path)
+    units = set(re.findall('"([^"]+)"', fields.get("spaceunits") or fields.get("units", "")))
+    lengths = [unit for unit in units if mm_per(unit)]
+    return lengths[0] if len(lengths) == 1 and mm_per(lengths[0]) != 1 else ""
 
 
 def check_payload(path: Path, voxels: int, voxel_bytes: int) -> None:

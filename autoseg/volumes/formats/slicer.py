@@ -58,9 +58,10 @@ def numbers_agree(segments: Collection[Segment], classes: Mapping[str, int]) -> 
     declared = {name_key(name): value for name, value in classes.items()}
     pairs = {(name_key(segment.name), segment.value) for segment in segments}
     named = [value for name, value in pairs if not UNNAMED.fullmatch(name)]
+    one_class = len({*classes.values()} - {0}) == len(set(named)) == 1  # so any name means that
     return (
         len(dict(pairs)) == len(pairs)
-        and len(set(named)) == len(named)
+        and (len(set(named)) == len(named) or one_class)
         and all(declared.get(name, value) == value for name, value in pairs)
     )
 
