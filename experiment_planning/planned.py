@@ -35,6 +35,7 @@ from autoseg.experiment_planning.workers import Workers
 from autoseg.files import locked
 from autoseg.progress import log
 from autoseg.records import plain
+from autoseg.volumes.folders import may_state_units
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> P
     with Workers(declared_channels(data), shared=False) as workers:
         fingerprint = survey(data, stored, workers, faults)
     check_source(workspace, raw, stored, fingerprint)
+    _check_voxel_sizes(data, stored, fingerprint)
     if fingerprint != stored:
         with locked(folder, wait=True):
             write_fingerprint(folder, fingerprint)
@@ -139,6 +141,21 @@ def check_source(workspace: Workspace, raw: Path, stored: Fingerprint, found: Fi
             f"{workspace.preprocessed(raw.name)} was planned from {source}, and {raw} holds other "
             "cases under the same name. Rename one folder, use another workspace with --root, or "
             "replace the plan with autoseg_plan_and_preprocess --overwrite."
+        )
+
+
+def _check_voxel_sizes(dataset: Dataset, stored: Fingerprint, found: Fingerprint) -> None:
+    """A plan for pixels that counted as 1 mm would shrink scans in microns to nothing."""
+    if resized := [
+        name
+        for name, facts in found.cases.items()
+        if name in stored.cases
+        and stored.cases[name].spacing_mm != facts.spacing_mm
+        and may_state_units(dataset.train[name].images[0])
+    ]:
+        raise InputError(
+            f"The cases {some(resized)} of {dataset.folder} have another voxel size than when they "
+            f"were planned. Run autoseg_plan_and_preprocess -d {dataset.name} again."
         )
 
 

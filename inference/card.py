@@ -73,8 +73,8 @@ class ModelCard(Record):
     # A mirrored pass also moves the tile by a voxel along the other axes. The strides then fall
     # elsewhere, so the passes err less alike.
     shift_mirrored: bool = False
-    # False for models that saw TIFF files as 1 mm pixels, whatever ImageJ or OME had noted in them.
-    tiff_spacing: bool = False
+    # False for models that saw a TIFF's pixels, or a NRRD's lengths, as mm whatever the file said.
+    reads_units: bool = False
     choices: Choices = Choices()
     choices_before_validation: Choices | None = None  # see choosing.untuned
     provenance: Provenance = field(default_factory=Provenance)

@@ -26,7 +26,7 @@ from autoseg.inference.tiling import plan_tiles
 from autoseg.networks.registry import MODULES
 from autoseg.processes import free_memory
 from autoseg.progress import log
-from autoseg.volumes.folders import as_pixels
+from autoseg.volumes.folders import without_units
 from autoseg.volumes.io import as_volume, image_like
 from autoseg.volumes.volume import Volume
 
@@ -162,7 +162,7 @@ class _Member:
         return placement, resample_slabs((_finite(slab, volume) for slab in slabs), placement)
 
     def _seen(self, volume: Volume) -> Volume:
-        return volume if self.card.tiff_spacing else as_pixels(volume)
+        return volume if self.card.reads_units else without_units(volume)
 
     def _input(self, volume: Volume, device: torch.device) -> tuple[Tensor, Placement]:
         to_device = partial(torch.as_tensor, device=device)

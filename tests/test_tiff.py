@@ -10,6 +10,7 @@ from autoseg.cli import predict
 from autoseg.experiment_planning.run import plan_and_preprocess
 from autoseg.volumes.io import read_labels, read_volume, write_volume
 from autoseg.volumes.volume import REVERSE, Volume
+from tests.planning import Project
 from tests.refusal import refused
 from tests.synthetic import blob_case
 from tests.toy_models import STORED, copy_stored_model, voxels
@@ -140,6 +141,25 @@ def test_planning_takes_the_scans_voxel_size_beside_plain_boolean_masks(tmp_path
     assert [case["voxels"] for case in facts.values()] == drawn
 
 
+def test_a_plan_made_for_other_voxel_sizes_is_not_trained_from(tmp_path):
+    project = Project(tmp_path, cases=2)
+
+    def save_all(**options):
+        for path in originals:
+            tifffile.imwrite(str(path).replace(".nii.gz", ".tif"), originals[path], **options)
+            path.unlink(missing_ok=True)
+
+    originals = {path: voxels(path) for path in project.raw.glob("*/*.nii.gz")}
+    save_all()
+    project.plan()
+    save_all(**imagej((3, 0.5, 0.5), "micron"))
+    for _ in range(2):
+        with refused("case_00, case_01", "autoseg_plan_and_preprocess"):
+            project.load()
+    project.plan()
+    assert project.load().plan.configuration("3d").spacing_mm == (3e-3, 5e-4, 5e-4)
+
+
 def predicted(model, scan):
     output = scan.parent / "out"
     assert (
@@ -151,7 +171,7 @@ def predicted(model, scan):
 def test_a_predicted_stack_keeps_its_voxel_size(tmp_path):
     scan, spacing = tmp_path / "a.tif", read_volume(STORED / "model_scan.nii.gz").spacing_mm
     tifffile.imwrite(scan, voxels(STORED / "model_scan.nii.gz"), **imagej(spacing))
-    mask = predicted(copy_stored_model(tmp_path / "model", tiff_spacing=True), scan)
+    mask = predicted(copy_stored_model(tmp_path / "model", reads_units=True), scan)
     np.testing.assert_array_equal(mask, voxels(STORED / "model_mask.nii.gz"))
     assert json.loads((tmp_path / "out/a.json").read_text()) == {"spacing": spacing.tolist()}
     with tifffile.TiffFile(tmp_path / "out/a.tif") as tiff:

@@ -73,7 +73,7 @@ def assemble(
         network=trainer.network(),
         cascade=first_stage is not None,
         position_axis=trainer.position_axis(),
-        tiff_spacing=True,
+        reads_units=True,
         provenance=_provenance(request, fold, roles, trainer, earlier),
         **trainer.tiling(),
     )
