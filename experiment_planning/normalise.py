@@ -14,6 +14,7 @@ from autoseg.volumes.volume import Volume
 AIR_HU = -1024.0  # scanners pad the corners with anything below it
 AIR_BELOW_HU = -500
 CT = "CT"
+HOTTEST_SUV = 500.0  # no tissue reaches it; in Bq/ml, any with uptake is above it
 SMALLEST_DIVISOR = 1e-8
 
 
@@ -35,6 +36,10 @@ def with_air(scan: Volume, names: Sequence[str] | None) -> Volume:
         for index, low in enumerate(scan.data.min(axis=(1, 2, 3)))
     ]
     return scan.filled(np.where(is_hu, np.float32(AIR_HU), 0).reshape(-1, 1, 1, 1))
+
+
+def is_beyond_suv(channel: Channel) -> bool:
+    return channel.high > (math.log1p(HOTTEST_SUV) if channel.scheme == "log" else HOTTEST_SUV)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from autoseg.experiment_planning.normalise import (
     body_mask,
     fit_masked,
     fit_ramp,
+    is_beyond_suv,
     lacks_hounsfield,
     with_air,
 )
@@ -100,7 +101,7 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     _check_channels(volume, preprocessing)
     turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
     orientation = turn.then(preprocessing.transpose)
-    image = orientation.apply(_voxels(volume, preprocessing))
+    image = orientation.apply(_with_air(volume, preprocessing).data)
     # nnU-Net does not round, and the last digit can decide a resampled size.
     rounded = float if preprocessing.imported else tidy_mm
     before = orientation.permute([rounded(mm) for mm in volume.spacing_mm])
@@ -111,8 +112,8 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     return placement
 
 
-def _voxels(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
-    return with_air(volume, [channel.name for channel in preprocessing.channels]).data
+def _with_air(volume: Volume, preprocessing: Preprocessing) -> Volume:
+    return with_air(volume, [channel.name for channel in preprocessing.channels])
 
 
 def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
@@ -149,6 +150,17 @@ def preprocess(
     return image, placement
 
 
+def in_trained_units(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
+    """DICOM PET is read as SUV, but a model that learnt from Bq/ml gets the stored values."""
+    factors = [
+        factor if is_beyond_suv(channel) else 1
+        for factor, channel in zip(volume.suv_factors, preprocessing.channels, strict=False)
+    ]
+    if all(factor == 1 for factor in factors):
+        return volume.data
+    return volume.data / np.array(factors, np.float32)[:, None, None, None]
+
+
 def preprocessed_slabs(
     volume: Volume,
     preprocessing: Preprocessing,
@@ -156,7 +168,8 @@ def preprocessed_slabs(
     to_device: ToDevice | None = None,
 ) -> Iterator[Array]:
     """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
-    image, channels = placement.cut(_voxels(volume, preprocessing)), preprocessing.channels
+    volume, channels = _with_air(volume, preprocessing), preprocessing.channels
+    image = placement.cut(in_trained_units(volume, preprocessing))
     masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
     body = body_mask(image) if any(masked) else None
     for scan, channel, inside in zip(image, channels, masked, strict=True):

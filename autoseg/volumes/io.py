@@ -87,15 +87,16 @@ def read_volume(path: Path) -> Volume:
 
 def read_channels(paths: Sequence[Path], expected: int) -> Volume:
     """The channels of one case, on the grid and with the header of the first file."""
-    first = read_volume(paths[0])
-    others = [fit_channel(read_volume(path), first) for path in paths[1:]]
-    found = sum(len(volume.data) for volume in (first, *others))
+    first, *others = volumes = [read_volume(path) for path in paths]
+    parts = [first, *(fit_channel(volume, first) for volume in others)]
+    found = sum(len(part.data) for part in parts)
     if found != expected:
         raise InputError(_channel_fault(paths, first.shape[::-1], found, expected))
     if not others:
         return first
-    data = np.concatenate([volume.filled(np.nan).data for volume in (first, *others)])
-    return as_intensities(replace(first, data=data, missing=None))
+    data = np.concatenate([part.filled(np.nan).data for part in parts])
+    factors = tuple(f for v in volumes for f in v.suv_factors or [1.0] * len(v.data))
+    return as_intensities(replace(first, data=data, suv_factors=factors, missing=None))
 
 
 def fit_channel(channel: Volume, first: Volume) -> Volume:
@@ -186,7 +187,9 @@ def _module(name: str) -> ModuleType:
 
 def _reader(path: Path) -> ModuleType:
     check_exists(path)
-    if path.is_dir():
+    from autoseg.volumes.folders import is_series  # which needs this module's endings
+
+    if is_series(path):
         return _module("dicom")
     if ending := split_ending(path)[1]:
         return _module(FORMATS[ending])

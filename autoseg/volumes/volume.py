@@ -20,6 +20,7 @@ class Volume:
     affine: np.ndarray  # (4, 4), array index (z, y, x, 1) -> RAS+ position in mm
     source: Path | None = None  # the file, for messages
     header: Any = None  # what the reader kept, so that a mask gets the same header
+    suv_factors: tuple[float, ...] = ()  # by channel: what made SUV of a PET's stored values
     # The affine that other programs see, where the file says more than they read: a unit, or a
     # picture's pixel size. A mask that was made with one of them has this affine.
     plain_affine: np.ndarray | None = None
