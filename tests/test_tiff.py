@@ -17,6 +17,7 @@ from tests.toy_models import STORED, copy_stored_model, voxels
 
 STACK = np.random.default_rng(0).integers(0, 100, (6, 20, 24), np.uint8)
 TWO = np.stack([STACK, STACK + 100])
+PLANES = {"photometric": "rgb", "planarconfig": "separate"}  # the default for 3 or 4 slices
 TURNED = [(274, 3, 1, 6, True)]  # the tag Orientation
 
 
@@ -47,6 +48,8 @@ def ome(**sizes):
         (STACK, {"imagej": True, "metadata": {"axes": "TYX"}}),
         (STACK, {"resolution": (300, 300), "metadata": None}),
         (STACK[0], {"extratags": TURNED, "compression": "zlib"}),
+        (STACK[:3].astype("i2"), PLANES),
+        (STACK[:4], PLANES),
         (TWO, {}),
         (TWO, {"ome": True, "metadata": {"axes": "CZYX"}}),
     ],

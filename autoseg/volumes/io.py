@@ -133,10 +133,9 @@ def write_volume(volume: Volume, path: Path, final: Path | None = None) -> None:
     if not ending or ending in WRITTEN_AS:
         endings = ", ".join(e for e in ENDINGS if e not in WRITTEN_AS)
         raise InputError(f"{path} cannot be written in that format. End it in one of {endings}.")
+    volume = replace(volume.filled(np.nan), source=final or path)
     with atomic(path) as partial:
-        _module(FORMATS[ending]).write(
-            replace(volume.filled(np.nan), source=final or path), partial
-        )
+        _module(FORMATS[ending]).write(volume, partial)
 
 
 def write_like(data: np.ndarray, like: Volume, path: Path, final: Path | None = None) -> None:

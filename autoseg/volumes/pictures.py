@@ -1,7 +1,7 @@
 """PNG, BMP and JPEG through Pillow, and the way to TIFF. A picture is a slice of 1 mm pixels."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from autoseg.volumes.volume import REVERSE, Volume
 MAX_PIXELS = 2**28  # Pillow asks for the memory before it knows whether the pixels are there
 # By a file's first bytes, since pictures are often misnamed. `Image.open` would call a large one
 # an attack.
-OPENERS = {
+OPENERS: dict[bytes, Callable[[Path], Image.Image]] = {
     b"\x89P": PngImagePlugin.PngImageFile,
     b"BM": BmpImagePlugin.BmpImageFile,
     b"\xff\xd8": JpegImagePlugin.JpegImageFile,
@@ -80,7 +80,7 @@ def _read(path: Path, *, as_labels: bool) -> Volume:
     if start in TIFF_STARTS:
         from autoseg.volumes.formats import tiff
 
-        return tiff.read(path, as_indices=as_labels)
+        return tiff.read(path, as_labels=as_labels)
     if start not in OPENERS:
         raise damaged(path, "it does not begin as a picture does" if start else "it is empty")
     with OPENERS[start](path) as picture:
@@ -110,9 +110,7 @@ def _check(picture: Image.Image, path: Path) -> None:
 def _intensities(page: Image.Image) -> Image.Image:
     """Grey or RGB. Transparency is dropped."""
     if page.format == "JPEG":
-        page = ImageOps.exif_transpose(
-            page
-        )  # as viewers show a photograph, and so as it is drawn on
+        page = ImageOps.exif_transpose(page)  # as viewers show it, and so as masks are drawn
     if page.mode in ("P", "PA"):
         palette = np.reshape(page.getpalette() or [], (-1, 3))
         return page.convert("RGBA").convert("L" if (palette == palette[:, :1]).all() else "RGB")

@@ -1,7 +1,9 @@
 """A `.hdr` file with its voxels in an `.img`: a NIfTI pair, or Analyze 7.5 as SPM reads it."""
 
 from pathlib import Path
+from typing import cast
 
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.nifti1 import Nifti1Header
 from nibabel.spm2analyze import Spm2AnalyzeImage
 
@@ -27,7 +29,8 @@ def read_labels(path: Path) -> Volume:
 
 
 def _as_nifti(image: Spm2AnalyzeImage) -> Nifti1Header:
-    header, stored = Nifti1Header(endianness=image.header.endianness), image.dataobj
+    header = Nifti1Header(endianness=image.header.endianness)
+    stored = cast(ArrayProxy, image.dataobj)
     header.set_data_shape(image.shape)
     header.set_data_dtype(image.get_data_dtype())
     header.set_slope_inter(stored.slope, stored.inter)

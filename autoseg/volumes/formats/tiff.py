@@ -30,14 +30,14 @@ class Sidecar:
     spacing: tuple[float, float, float]  # z, y, x
 
 
-def read(path: Path, *, as_indices: bool) -> Volume:
-    """A palette is applied unless `as_indices`, or it is ImageJ's, which is only for display."""
+def read(path: Path, *, as_labels: bool) -> Volume:
+    """A palette is applied unless it is a label map's, or ImageJ's, which is only for display."""
     with tifffile.TiffFile(path) as tiff:
         stacks = _stacks(tiff, path)
         page = stacks[0].keyframe
-        parts = [_voxels(stack, path) for stack in stacks]
+        parts = [_voxels(stack, _axes(stack, as_labels), path) for stack in stacks]
         data = np.concatenate(parts, axis=1) if parts[1:] else parts[0]
-        if page.photometric == PHOTOMETRIC.PALETTE and not (as_indices or tiff.is_imagej):
+        if page.photometric == PHOTOMETRIC.PALETTE and not (as_labels or tiff.is_imagej):
             data = _coloured(data, page.colormap)
         spacing, source = _own_spacing(tiff), path
     if sidecar := sidecar_of(path):
@@ -106,9 +106,17 @@ def _is_whole(tiff: tifffile.TiffFile, stacks: list[Any]) -> bool:
     )
 
 
-def _voxels(stack: Any, path: Path) -> np.ndarray:
+def _axes(stack: Any, as_labels: bool) -> str:
+    """Unless it is told the axes, tifffile saves a stack of three or four slices as colours."""
+    notes = stack.parent.shaped_metadata
+    guessed = stack.axes == "SYX" and notes and "axes" not in notes[0]
+    may_be_rgb = not as_labels and stack.shape[0] == 3 and stack.dtype == np.uint8
+    return "ZYX" if guessed and not may_be_rgb else stack.axes
+
+
+def _voxels(stack: Any, axes: str, path: Path) -> np.ndarray:
     """(C, Z, Y, X). With no axis named Z, the last one that is not of channels is taken for it."""
-    axes, shape = stack.axes, stack.shape
+    shape = stack.shape
     y, x = axes.index("Y"), axes.index("X")
     others = [axis for axis in range(len(axes)) if axis not in (y, x) and shape[axis] > 1]
     depth = [a for a in others if axes[a] == "Z"] or [a for a in others if axes[a] not in "CS"][-1:]
@@ -124,6 +132,8 @@ def _voxels(stack: Any, path: Path) -> np.ndarray:
     data = np.moveaxis(stack.asarray(), order, range(len(order)))
     data = data.reshape(count, slices, shape[y], shape[x])
     page = stack.keyframe
+    if "S" not in axes:
+        return data
     if page.photometric == PHOTOMETRIC.RGB:
         return data[:3]
     return data[:-1] if page.extrasamples and page.extrasamples[-1] in ALPHA else data
