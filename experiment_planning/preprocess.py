@@ -16,6 +16,7 @@ from autoseg.experiment_planning.normalise import (
     fit_ramp,
     is_beyond_suv,
     lacks_hounsfield,
+    with_air,
 )
 from autoseg.experiment_planning.plan import Preprocessing, dimensions
 from autoseg.limits import MAX_VOXELS
@@ -100,7 +101,7 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     _check_channels(volume, preprocessing)
     turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
     orientation = turn.then(preprocessing.transpose)
-    image = orientation.apply(volume.data)
+    image = orientation.apply(_with_air(volume, preprocessing).data)
     # nnU-Net does not round, and the last digit can decide a resampled size.
     rounded = float if preprocessing.imported else tidy_mm
     before = orientation.permute([rounded(mm) for mm in volume.spacing_mm])
@@ -109,6 +110,10 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     if fault := size_fault(volume.name, placement.shape, after):
         raise InputError(fault)
     return placement
+
+
+def _with_air(volume: Volume, preprocessing: Preprocessing) -> Volume:
+    return with_air(volume, [channel.name for channel in preprocessing.channels])
 
 
 def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
@@ -163,7 +168,8 @@ def preprocessed_slabs(
     to_device: ToDevice | None = None,
 ) -> Iterator[Array]:
     """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
-    image, channels = placement.cut(in_trained_units(volume, preprocessing)), preprocessing.channels
+    volume, channels = _with_air(volume, preprocessing), preprocessing.channels
+    image = placement.cut(in_trained_units(volume, preprocessing))
     masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
     body = body_mask(image) if any(masked) else None
     for scan, channel, inside in zip(image, channels, masked, strict=True):

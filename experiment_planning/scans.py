@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError, raise_faults
 from autoseg.records import digest
-from autoseg.volumes.folders import files_of
+from autoseg.volumes.folders import files_of, is_tiff, may_state_units
 from autoseg.volumes.io import read_channels, read_labels, read_volume
 from autoseg.volumes.volume import Volume
 
 KEPT_BYTES = 2**29  # a worker
+READING = 2  # of TIFF files and of units; raised whenever the same file gives another volume
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ def stamp(case: Case) -> str:
     """Changes whenever a file of the case does, even if its modification time is put back."""
     paths = [*case.images, *([case.label] if case.label else [])]
     states = [file.stat() for path in paths for file in files_of(path)]
-    return digest([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states])
+    marks: list[object] = [
+        (state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states
+    ]
+    if any(map(is_tiff, paths)) or any(map(may_state_units, case.images)):
+        marks.append(READING)
+    return digest([*marks, *case.segments])
 
 
 class Reader:
@@ -54,8 +60,9 @@ class Reader:
         except InputError as image_fault:
             try:
                 if case.label:
-                    read_labels(case.label)
+                    read_labels(case.label, segments=case.segments)
             except InputError as label_fault:
                 raise_faults([str(image_fault), str(label_fault)])
             raise
-        return Scan(case, before, image, read_labels(case.label, image) if case.label else None)
+        label = read_labels(case.label, image, case.segments) if case.label else None
+        return Scan(case, before, image, label)

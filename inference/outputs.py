@@ -9,6 +9,7 @@ from autoseg.evaluation.volumes import VOLUMES_FILE
 from autoseg.inference.receipts import Receipts
 from autoseg.volumes.folders import is_series
 from autoseg.volumes.io import ENDINGS, mask_ending, read_labels, read_volume, split_ending
+from autoseg.volumes.orientation import align
 
 STATE = ".autoseg"
 DICOM_ENDING = ".dcm"
@@ -76,7 +77,9 @@ def _plan_file(
         raise InputError(f"A DICOM-SEG cannot be called {output}. End its name in {DICOM_ENDING}.")
     stem, ending = (output.stem, "") if is_dicom else split_ending(output)
     if ending and ending != mask_ending(output):
-        raise InputError(f"{output} would be two files. End its name in {mask_ending(output)}.")
+        raise InputError(
+            f"{output} is in a format that is only read. End its name in {mask_ending(output)}."
+        )
     ((case, paths),) = images.items()
     job = Job(case, paths, output, output.with_name(f"{stem}.npz"))
     # Receipts of its own, so that commands for different scans may share a folder.
@@ -121,7 +124,7 @@ def _is_of_another_scan(job: Job, receipts: Receipts) -> bool:
         return not all(origin.is_of(job.images) for origin in origins)
     if mask:  # whose receipt, from version 0.1, does not say: its grid has to tell
         try:
-            read_labels(job.mask, read_volume(job.images[0]))
+            align(read_labels(job.mask), read_volume(job.images[0]))
         except InputError:
             return True
     return False

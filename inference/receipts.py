@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autoseg.errors import InputError
-from autoseg.files import PARTIAL_PREFIX, check_held, file_digest
+from autoseg.files import PARTIAL_PREFIX, atomic, check_held, file_digest, standing_in
 from autoseg.records import Record, digest, parse, read_json, write_json
 from autoseg.volumes.folders import files_of
 
@@ -77,14 +77,13 @@ class Receipts:
         # Named as a partial file, so that the next command to lock the folder clears it.
         staged = self.folder / f"{PARTIAL_PREFIX}{digest(path.name)}{''.join(path.suffixes[-2:])}"
         check_held(self.folder)
-        try:
+        with standing_in(staged, path):
             write(staged)
-            path.unlink(missing_ok=True)
-            receipt = Receipt(path.name, file_digest(staged), source, rows, origin)
-            write_json(self._place(path), receipt)
+            # The old file goes only once all that needs room on the disk is there.
+            with atomic(self._place(path)) as note:
+                write_json(note, Receipt(path.name, file_digest(staged), source, rows, origin))
+                path.unlink(missing_ok=True)
             staged.replace(path)
-        finally:
-            staged.unlink(missing_ok=True)
 
     def _place(self, path: Path) -> Path:
         return self.folder / f"{digest(path.name)}.json"

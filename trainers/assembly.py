@@ -86,6 +86,7 @@ def assemble(
         network=trainer.network(),
         cascade=first_stage is not None,
         position_axis=trainer.position_axis(),
+        reads_units=True,
         provenance=_provenance(request, fold, roles, trainer, earlier),
         **trainer.tiling(),
     )

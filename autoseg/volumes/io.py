@@ -3,7 +3,7 @@
 import importlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -14,17 +14,30 @@ import numpy as np
 from autoseg.errors import InputError
 from autoseg.files import atomic
 from autoseg.volumes.checks import as_intensities, as_labels, check_affine, check_size, decoding
+from autoseg.volumes.formats import slicer
+from autoseg.volumes.grids import padded, resampled
 from autoseg.volumes.orientation import align
 from autoseg.volumes.volume import Volume
 
+# The label value for each name of a segment. Empty where the files' own numbers count.
+SegmentValues = tuple[tuple[str, int], ...]
+
 FORMATS = {
     **dict.fromkeys((".nii.gz", ".nii"), "nifti"),
-    **dict.fromkeys((".nrrd", ".nhdr", ".mha", ".mhd"), "itk"),
-    **dict.fromkeys((".png", ".bmp", ".tif", ".tiff"), "pictures"),
+    **dict.fromkeys((".seg.nrrd", ".nrrd", ".nhdr", ".mha", ".mhd"), "itk"),
+    **dict.fromkeys((".hdr", ".hdr.gz"), "formats.analyze"),
+    **dict.fromkeys((".gipl", ".gipl.gz"), "formats.gipl"),
+    **dict.fromkeys((".png", ".bmp", ".tif", ".tiff", ".jpg", ".jpeg"), "pictures"),
 }
 ENDINGS = tuple(FORMATS)
-# A header with its voxels in a second file cannot be renamed into place in one step.
-ONE_FILE_ENDINGS = {".nhdr": ".nrrd", ".mhd": ".mha"}
+# What is written in place of formats that are only read. A header with its voxels in a second file
+# cannot be renamed into place in one step, GIPL has no directions, and JPEG changes values.
+WRITTEN_AS = {
+    ".nhdr": ".nrrd",
+    ".mhd": ".mha",
+    **dict.fromkeys((".hdr", ".hdr.gz", ".gipl", ".gipl.gz"), ".nii.gz"),
+    **dict.fromkeys((".jpg", ".jpeg"), ".png"),
+}
 
 
 def split_ending(path: Path | str) -> tuple[str, str]:
@@ -35,9 +48,22 @@ def split_ending(path: Path | str) -> tuple[str, str]:
 
 
 def mask_ending(path: Path) -> str:
-    """The ending of the mask for this input: its own, and NIfTI for a DICOM series."""
+    """The ending of the mask for this input: its own if that is written; NIfTI for DICOM."""
     ending = "" if path.is_dir() else split_ending(path)[1]
-    return ONE_FILE_ENDINGS.get(ending, ending) or ".nii.gz"
+    return WRITTEN_AS.get(ending, ending) or ".nii.gz"
+
+
+def is_picture(path: Path) -> bool:
+    return FORMATS.get(split_ending(path)[1]) == "pictures"
+
+
+def mask_fault(scan: Path, values: Collection[int]) -> str | None:
+    """Why the mask of `scan` could not hold these label values."""
+    return (
+        _module("pictures").mask_fault(scan, mask_ending(scan), values)
+        if is_picture(scan)
+        else None
+    )
 
 
 def check_exists(path: Path) -> None:
@@ -62,35 +88,59 @@ def read_volume(path: Path) -> Volume:
 def read_channels(paths: Sequence[Path], expected: int) -> Volume:
     """The channels of one case, on the grid and with the header of the first file."""
     first, *others = volumes = [read_volume(path) for path in paths]
-    parts = [first.data, *(align(volume, first).data for volume in others)]
-    found = sum(map(len, parts))
+    parts = [first, *(fit_channel(volume, first) for volume in others)]
+    found = sum(len(part.data) for part in parts)
     if found != expected:
         raise InputError(_channel_fault(paths, first.shape[::-1], found, expected))
+    if not others:
+        return first
+    data = np.concatenate([part.filled(np.nan).data for part in parts])
     factors = tuple(f for v in volumes for f in v.suv_factors or [1.0] * len(v.data))
-    return replace(first, data=np.concatenate(parts), suv_factors=factors) if others else first
+    return as_intensities(replace(first, data=data, suv_factors=factors, missing=None))
 
 
-def read_labels(path: Path, like: Volume | None = None) -> Volume:
-    """A label map of whole numbers; with `like`, in that volume's axis order."""
+def fit_channel(channel: Volume, first: Volume) -> Volume:
+    """A further channel on the grid of the first."""
+    fit = resampled if _are_placed(channel, first) else align
+    return as_intensities(fit(channel.filled(np.nan), first))
+
+
+def read_labels(path: Path, like: Volume | None = None, segments: SegmentValues = ()) -> Volume:
+    """A label map of whole numbers; with `like`, on that volume's grid."""
     reader = _reader(path)
     with decoding(path):
         volume = getattr(reader, "read_labels", reader.read)(path)
+    if listed := slicer.segments_of(path):
+        volume = slicer.merge(volume, listed, dict(segments))
     volume = as_labels(volume)
-    return volume if like is None else align(volume, like)
+    return volume if like is None else _fit_labels(volume, like)
 
 
-def write_volume(volume: Volume, path: Path) -> None:
+def read_label_maps(
+    paths: Sequence[Path], like: Volume | None = None, segments: SegmentValues = ()
+) -> list[Volume]:
+    """A reference and its predictions, on `like` or on the grid that tells most about the scan."""
+    maps = [read_labels(path, segments=segments) for path in paths]
+    grid = like or max(maps, key=lambda one: (one.data.size, one.plain_affine is not None))
+    # Slicer crops what it saves, but a model's mask that lacks a part is that of another scan.
+    fits = [_fit_labels, *(_fit_labels if slicer.segments_of(p) else align for p in paths[1:])]
+    return [fit(one, grid) for fit, one in zip(fits, maps, strict=True)]
+
+
+def write_volume(volume: Volume, path: Path, final: Path | None = None) -> None:
+    """`final` is where the caller will move the file, and so where a spacing file belongs."""
     ending = split_ending(path)[1]
-    if not ending or ending in ONE_FILE_ENDINGS:
-        endings = ", ".join(e for e in ENDINGS if e not in ONE_FILE_ENDINGS)
+    if not ending or ending in WRITTEN_AS:
+        endings = ", ".join(e for e in ENDINGS if e not in WRITTEN_AS)
         raise InputError(f"{path} cannot be written in that format. End it in one of {endings}.")
+    volume = replace(volume.filled(np.nan), source=final or path)
     with atomic(path) as partial:
-        _module(FORMATS[ending]).write(replace(volume, source=path), partial)
+        _module(FORMATS[ending]).write(volume, partial)
 
 
-def write_like(data: np.ndarray, like: Volume, path: Path) -> None:
+def write_like(data: np.ndarray, like: Volume, path: Path, final: Path | None = None) -> None:
     """Write the (Z, Y, X) mask `data` with the geometry of `like`, exactly as that was stored."""
-    write_volume(_mask_like(data, like), path)
+    write_volume(_mask_like(data, like), path, final)
 
 
 def as_volume(image: Any) -> Volume:
@@ -113,6 +163,15 @@ def image_like(mask: np.ndarray, image: Any) -> Any:
         return mask
     library = _library_of(image)
     return library.to_image(_mask_like(mask, library.from_image(image)))
+
+
+def _fit_labels(labels: Volume, like: Volume) -> Volume:
+    return (padded if _are_placed(labels, like) else align)(labels, like)
+
+
+def _are_placed(*volumes: Volume) -> bool:
+    """A picture has no origin, so nothing says where one of another size lies in it."""
+    return not any(volume.source and is_picture(volume.source) for volume in volumes)
 
 
 def _mask_like(data: np.ndarray, like: Volume) -> Volume:

@@ -1,6 +1,6 @@
 """Voxels together with their place in the world."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,10 @@ class Volume:
     source: Path | None = None  # the file, for messages
     header: Any = None  # what the reader kept, so that a mask gets the same header
     suv_factors: tuple[float, ...] = ()  # by channel: what made SUV of a PET's stored values
+    # The affine that other programs see, where the file says more than they read: a unit, or a
+    # picture's pixel size. A mask that was made with one of them has this affine.
+    plain_affine: np.ndarray | None = None
+    missing: np.ndarray | None = None  # (C, Z, Y, X): where `data` has 0 for NaN, if anywhere
 
     @property
     def name(self) -> str:
@@ -34,6 +38,18 @@ class Volume:
     def spacing_mm(self) -> np.ndarray:
         """Voxel size along the three array axes."""
         return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def plain(self) -> "Volume":
+        if self.plain_affine is None:
+            return self
+        return replace(self, affine=self.plain_affine, plain_affine=None)
+
+    def filled(self, values: float | np.ndarray) -> "Volume":
+        """With `values` in the missing voxels."""
+        if self.missing is None:
+            return self
+        return replace(self, data=np.where(self.missing, values, self.data), missing=None)
 
     @property
     def voxel_ml(self) -> float:

@@ -25,8 +25,14 @@ from autoseg.records import digest
 from autoseg.threads import for_each
 from autoseg.volumes.boxes import values_in
 from autoseg.volumes.folders import absolute
-from autoseg.volumes.io import FORMATS, split_ending, write_like, write_volume
-from autoseg.volumes.orientation import align
+from autoseg.volumes.io import (
+    fit_channel,
+    is_picture,
+    mask_ending,
+    split_ending,
+    write_like,
+    write_volume,
+)
 
 # Imported on use, since DICOM needs an extra. Each module has a function named as the kind.
 KINDS = {"p20": "covid", "mosmed": "covid", "folders": "folders", "dicom": "dicom"}
@@ -113,9 +119,8 @@ def _word(text: str) -> str:
 
 
 def _target(case: Case, folder: Path) -> Case:
-    """Volumes become NIfTI, and pictures keep their format."""
-    ending = split_ending(case.images[0])[1]
-    ending = ending if FORMATS.get(ending) == "pictures" else ".nii.gz"
+    """Volumes become NIfTI, and pictures keep their format, but for JPEG."""
+    ending = mask_ending(case.images[0]) if is_picture(case.images[0]) else ".nii.gz"
     images = folder / ("imagesTr" if case.label else "imagesUn")
     return Case(
         case.name,
@@ -134,7 +139,7 @@ def _key(conversion: Conversion, origin: dict[str, Any], case: Case) -> str:
 def _write_case(conversion: Conversion, ledger: Ledger, case: Case, key: str) -> None:
     target = _target(case, ledger.staging)
     first = conversion.read_scan(case.images[0])
-    scans = [first, *(align(conversion.read_scan(path), first) for path in case.images[1:])]
+    scans = [first, *(fit_channel(conversion.read_scan(path), first) for path in case.images[1:])]
     values = set()
     if case.label and target.label:
         mask = conversion.read_label(case.label, first).data[0]
