@@ -1,19 +1,20 @@
 """Faults that show only in the voxels, or only in the data set as a whole."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autoseg.datasets.cases import Case, some
 from autoseg.datasets.dataset import Dataset
 from autoseg.datasets.labels import Labels
-from autoseg.experiment_planning.channels import AIR_BELOW_HU, CT, FAT_BELOW_HU, channel_names
+from autoseg.experiment_planning.channels import CT, bare_channel, channel_names
 from autoseg.experiment_planning.facts import CaseFacts
 from autoseg.experiment_planning.fingerprint import Fingerprint, shape_at
-from autoseg.experiment_planning.normalise import AIR_HU, lacks_hounsfield
+from autoseg.experiment_planning.normalise import BYTE_MAX, lacks_hounsfield
 from autoseg.experiment_planning.preprocess import size_fault
+from autoseg.experiment_planning.ranges import explain, main_ranges, why_unlike
 from autoseg.experiment_planning.splits import shared_patients
 
 Pairs = Sequence[tuple[Case, CaseFacts]]
-BYTE_MAX = 255
 
 
 def dataset_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
@@ -25,9 +26,8 @@ def dataset_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
         *_channel_counts(pairs, len(names)),
         *_constant_scans(pairs, dataset),
         *_test_patients(dataset),
+        *_strays(pairs, fingerprint, names),
     ]
-    for index in (index for index, name in enumerate(names) if name == CT):
-        faults += _mixed_units([pair for pair in pairs if len(pair[1].ranges) > index], index)
     if dataset.labels:
         faults += undeclared_labels(pairs, dataset.labels, dataset.folder / "dataset.json")
     all_read = len(fingerprint.cases) == len(dataset.train)
@@ -98,21 +98,21 @@ def _test_patients(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def _mixed_units(pairs: Pairs, channel: int) -> Iterator[str]:
-    def described(group: Pairs, most: int) -> str:
-        ranges = ((case.name, *facts.ranges[channel]) for case, facts in group)
-        return some((f"{n} ({max(low, AIR_HU):g} to {high:g})" for n, low, high in ranges), most)
-
-    hounsfield = [pair for pair in pairs if pair[1].ranges[channel][0] < AIR_BELOW_HU]
-    others = [pair for pair in pairs if lacks_hounsfield(pair[1].ranges[channel][0])]
-    if not hounsfield:  # in a set without air a scan may lack fat too, so it must fit a byte
-        hounsfield = [pair for pair in pairs if pair[1].ranges[channel][0] < FAT_BELOW_HU]
-        others = [pair for pair in others if pair[1].ranges[channel][1] <= BYTE_MAX]
-    if hounsfield and others:
+def _strays(pairs: Pairs, fingerprint: Fingerprint, names: Sequence[str]) -> Iterator[str]:
+    """The scans that a model of the others would refuse."""
+    cases = {name: f for name, f in fingerprint.cases.items() if len(f.ranges) == len(names)}
+    if not cases:
+        return
+    whole = replace(fingerprint, cases=cases)
+    channels = [bare_channel(name, index, whole) for index, name in enumerate(names)]
+    scans = {case: facts.traits for case, facts in pairs if len(facts.ranges) == len(names)}
+    known = main_ranges([f.traits for f in cases.values()], list(scans.values()), channels)
+    reasons = {case: why_unlike(scan, known, channels) for case, scan in scans.items()}
+    others = some((case.name for case in scans if not reasons[case]), 3)
+    for case in filter(reasons.get, scans):
         yield (
-            f"The CT scans mix units. Not in Hounsfield units: {described(others, 100)}. "
-            f"In Hounsfield units: {described(hounsfield, 10)}. Export the first group again in "
-            "HU, before any windowing, or remove it."
+            f"The case {case.name} ({_files(case)}) is far from the others ({others}). "
+            f"{explain(reasons[case], 'those')} Or remove the case."
         )
 
 

@@ -8,6 +8,7 @@ import xxhash
 
 from autoseg.errors import InputError
 from autoseg.experiment_planning.preprocess import tidy_mm
+from autoseg.experiment_planning.ranges import Traits
 from autoseg.experiment_planning.scans import Scan
 from autoseg.limits import MAX_CLASSES
 from autoseg.records import Record
@@ -35,6 +36,7 @@ class CaseFacts(Record):
     cropped_share: float  # of the stored voxels, the share that the crop keeps
     spacing_mm: tuple[float, ...]
     ranges: tuple[tuple[float, float], ...]  # a channel
+    traits: Traits = field(default_factory=Traits)
     intensities: tuple[tuple[float, ...], ...] = ()  # a channel, of the foreground; see SHARES
     voxels: dict[int, int] = field(default_factory=dict)
     components: dict[int, int] = field(default_factory=dict)
@@ -50,14 +52,15 @@ class CaseFacts(Record):
 def measure(scan: Scan, ignore: int | None) -> CaseFacts:
     orientation = Orientation.of(scan.image.affine)
     image = orientation.apply(scan.image.data)
-    crop = crop_box(image)
+    crop, traits = crop_box(image), Traits.of(scan.image)
     facts = CaseFacts(
         stamp=scan.stamp,
         digest=image_digest(scan.image),
         shape=box_shape(crop),
         cropped_share=math.prod(box_shape(crop)) / image[0].size,
         spacing_mm=orientation.permute([tidy_mm(mm) for mm in scan.image.spacing_mm]),
-        ranges=tuple((float(c.min()), float(c.max())) for c in scan.image.data),
+        ranges=tuple(zip(traits.lowest, traits.highest, strict=True)),
+        traits=traits,
     )
     if scan.label is None:
         return facts

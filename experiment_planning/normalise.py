@@ -10,6 +10,9 @@ from autoseg.volumes.boxes import slabs
 from autoseg.volumes.resample import Array, namespace
 
 AIR_HU = -1024.0  # scanners pad the corners with anything below it
+AIR_BELOW_HU = -500
+FAT_BELOW_HU = -50
+BYTE_MAX = 255
 SMALLEST_DIVISOR = 1e-8
 
 

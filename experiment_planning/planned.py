@@ -22,6 +22,7 @@ from autoseg.experiment_planning.fingerprint import (
 from autoseg.experiment_planning.patients import with_patients
 from autoseg.experiment_planning.plan import Configuration, Plan
 from autoseg.experiment_planning.plan_file import OPTIONS, PLANS, baseline, read_plan, settle
+from autoseg.experiment_planning.ranges import Ranges
 from autoseg.experiment_planning.sizing import Sizer
 from autoseg.experiment_planning.splits import (
     SPLITS,
@@ -57,6 +58,11 @@ class Planned:
             for cases, facts in groups
             if case.name in cases and cases[case.name].images == case.images
         )
+
+    def ranges(self) -> Ranges:
+        """Of all folds, as the plan is, so that no fold's model refuses a scan of another."""
+        cases = (*self.fingerprint.cases.values(), *self.fingerprint.unlabelled.values())
+        return Ranges.of([facts.traits for facts in cases])
 
     def median_shape(self, spacing_mm: Sequence[float | None]) -> tuple[int, ...]:
         """Of the labelled cases, resampled and transposed."""

@@ -8,14 +8,7 @@ import numpy as np
 
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError
-from autoseg.experiment_planning.normalise import (
-    AIR_HU,
-    Ramp,
-    body_mask,
-    fit_masked,
-    fit_ramp,
-    lacks_hounsfield,
-)
+from autoseg.experiment_planning.normalise import Ramp, body_mask, fit_masked, fit_ramp
 from autoseg.experiment_planning.plan import Preprocessing, dimensions
 from autoseg.limits import MAX_VOXELS
 from autoseg.volumes.boxes import SLAB_VOXELS, Box, box_shape, crop_box, slabs
@@ -96,7 +89,7 @@ def size_fault(source: object, shape: Sequence[int], spacing: Sequence[float | N
 
 def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     """Work out the geometry, and refuse a scan that does not suit `preprocessing`."""
-    _check_channels(volume, preprocessing)
+    check_channels(volume, preprocessing)
     turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
     orientation = turn.then(preprocessing.transpose)
     image = orientation.apply(volume.data)
@@ -110,21 +103,13 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     return placement
 
 
-def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
+def check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
     source, channels = volume.name, preprocessing.channels
     if len(volume.data) != len(channels):
         raise InputError(
             f"{source} has {len(volume.data)} channels, but the model takes {len(channels)}: "
             f"{', '.join(channel.name for channel in channels)}. Give it those, in that order."
         )
-    for scan, channel in zip(volume.data, channels, strict=True):
-        # One slice nearly always settles it.
-        if channel.hounsfield and all(lacks_hounsfield(part.min()) for part in (scan[0], scan)):
-            raise InputError(
-                f"{source}: channel {channel.name} ranges from {scan.min():g} to {scan.max():g}, "
-                f"but the model was trained on Hounsfield units, in which air is about {AIR_HU:g}. "
-                "Give it the scan in HU, before any windowing."
-            )
 
 
 def preprocess(

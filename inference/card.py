@@ -10,6 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from autoseg.datasets.cases import some
 from autoseg.datasets.labels import Labels, LabelValue
 from autoseg.experiment_planning.plan import Axis, Preprocessing, Shape
+from autoseg.experiment_planning.ranges import Ranges
 from autoseg.networks.base import NetworkSpec
 from autoseg.networks.registry import MODULES
 from autoseg.records import Record
@@ -75,10 +76,15 @@ class ModelCard(Record):
     shift_mirrored: bool = False
     # False for models that saw TIFF files as 1 mm pixels, whatever ImageJ or OME had noted in them.
     tiff_spacing: bool = False
+    ranges: Ranges | None = None  # of its scans; models of nnU-Net or version 0.1 have none
     choices: Choices = Choices()
     choices_before_validation: Choices | None = None  # see choosing.untuned
     provenance: Provenance = field(default_factory=Provenance)
     scores: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def known(self) -> Ranges:
+        return self.ranges or Ranges.from_windows(self.preprocessing)
 
     def __post_init__(self) -> None:
         tile = self.tile or self.patch
@@ -97,9 +103,12 @@ class ModelCard(Record):
             raise ValueError(
                 f'the network\'s "strides" are {strides}, not triples of sizes'
             ) from None
+        channels = len(self.preprocessing.channels)
+        if self.ranges and {len(t.lowest) for t in vars(self.ranges).values()} != {channels}:
+            raise ValueError(f'"ranges" is not of {channels} channel(s)')
         added = (self.position_axis is not None) + (len(self.labels.values) - 1) * self.cascade
         needed = {
-            "in_channels": len(self.preprocessing.channels) + added,
+            "in_channels": channels + added,
             "out_channels": self.labels.outputs,
         }
         for key, count in needed.items():

@@ -51,12 +51,14 @@ def predict(
     dicom_seg: bool = False,
     device: str | None = None,
     overwrite: bool = False,
+    force: bool = False,
 ) -> dict[str, Path]:
     """Segment a scan, a DICOM series or a folder of them, and return each case's mask file.
 
     `models` are model folders; without them, the workspace's best model among those that fit
     `dataset`, `configuration`, `trainer` and `name` is taken. `tta` and `overlap` default to the
     model's own. Scans that are refused are raised together, once the others have their masks.
+    `force` also predicts those that are far from the model's training scans.
     """
     hardware = choose_hardware(device)
     folders = [Path(model) for model in ([models] if isinstance(models, str | Path) else models)]
@@ -85,7 +87,9 @@ def predict(
     options = mirror, postprocessing, str(predictor)
     made_by = digest([__version__, [identity(model) for model in loaded], options])
     trained_on = frozenset().union(*(model.card.provenance.trained_on for model in loaded))
-    stages = _Stages(predictor, outputs.receipts, made_by, trained_on, probabilities, overwrite)
+    stages = _Stages(
+        predictor, outputs.receipts, made_by, trained_on, probabilities, overwrite, force
+    )
     raise_faults([*misnamed, *_run(outputs, stages)])
     return {job.case: job.mask for job in outputs.jobs}
 
@@ -122,10 +126,12 @@ class _Stages:
     trained_on: frozenset[str]  # image digests
     probabilities: bool
     overwrite: bool
+    force: bool
 
     def read(self, job: Job) -> _Scan:
         check_held(self.receipts.folder)
         volume, origin = read_channels(job.images, self.predictor.channels), Origin.of(job.images)
+        self.predictor.check(volume, self.force)
         source = digest([self.made_by, origin.content])
         wanted = [job.mask, job.probabilities] if self.probabilities else [job.mask]
         is_done = not self.overwrite and all(self.receipts.is_current(p, source) for p in wanted)

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from autoseg.device import Hardware, choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
-from autoseg.experiment_planning.preprocess import Placement, place, preprocess, preprocess_labels
+from autoseg.experiment_planning.preprocess import (
+    Placement,
+    check_channels,
+    place,
+    preprocess,
+    preprocess_labels,
+)
+from autoseg.experiment_planning.ranges import Reason, Traits, explain, why_unlike
 from autoseg.inference.card import Choices
 from autoseg.inference.decode import mask_dtype, resample_slabs, to_probabilities, to_values
 from autoseg.inference.model import Model, check_alike, merge_alike, vote
@@ -70,10 +77,34 @@ class Predictor:
         small = math.prod(volume.shape) * self.labels.outputs <= LIGHT_LOGITS
         return small and sum(member.work(volume) for member in self._members) <= LIGHT_WORK
 
-    def segment(self, image: Any) -> Any:
-        """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one like it."""
+    def reasons(self, volume: Volume) -> list[Reason]:
+        """Why a scan is certainly not what these models know; empty for any other."""
+        found = (reason for member in self._members for reason in member.reasons(volume))
+        return list(dict.fromkeys(found))
+
+    def check(self, volume: Volume, force: bool = False) -> None:
+        """Refuse a scan that there are `reasons` against. With `force`, only tell them."""
+        if reasons := self.reasons(volume):
+            fault = (
+                f"{volume.name} is far from what the model knows. "
+                f"{explain(reasons, 'its training scans')}"
+            )
+            if not force:
+                raise InputError(f"{fault} To predict anyway, add --force (force=True in Python).")
+            log.warning(fault)
+
+    def segment(self, image: Any, *, force: bool = False) -> Any:
+        """Label values (Z, Y, X) for a Volume; for a nibabel or SimpleITK image, one like it.
+
+        A scan that is far from the training scans is refused, unless `force` is set.
+        """
         volume = as_volume(image)
-        return image_like(self.postprocess(self.raw_mask(volume), volume), image)
+        self.check(volume, force)
+        return image_like(self.mask(volume), image)
+
+    def mask(self, volume: Volume) -> np.ndarray:
+        """The label values. This and what follows take the scan unchecked."""
+        return self.postprocess(self.raw_mask(volume), volume)
 
     def postprocess(self, mask: np.ndarray, volume: Volume) -> np.ndarray:
         return postprocess(mask, self.postprocessing, volume.voxel_ml)
@@ -141,6 +172,11 @@ class _Member:
             Predictor(model.previous, hardware, self.mirror) if model.card.cascade else None
         )
 
+    def reasons(self, volume: Volume) -> list[Reason]:
+        check_channels(volume, self.card.preprocessing)
+        scan = Traits.of(self._seen(volume))
+        return why_unlike(scan, self.card.known, self.card.preprocessing.channels)
+
     def work(self, volume: Volume) -> float:
         """The voxels of all passes; infinite where scans must take turns anyway."""
         # A plug-in network may keep state while it runs.
@@ -171,7 +207,7 @@ class _Member:
         if self.previous is None:
             return image, placement
         labels = self.card.labels
-        indices = preprocess_labels(self.previous.segment(volume), labels, placement)
+        indices = preprocess_labels(self.previous.mask(volume), labels, placement)
         one_hot = np.stack([indices == index for index in range(1, len(labels.values))])
         return torch.cat([image, to_device(one_hot)]), placement
 

@@ -37,7 +37,7 @@ def test_one_run_names_every_fault_and_writes_nothing(tmp_path):
         (project.label(1), "missing"),
         (project.image(2), "-77"),
         (project.label(3), "[7, 9]", "[0, 1, 2]"),
-        ("case_04 (0 to 255)", "case_05 (-1024 to"),
+        (project.image(4), "0 to 255", "-1024", "case_05"),
         (project.image(7), "5400 x 18000 x 14400", "limit"),
     ]:
         assert any(all(str(word) in line for word in named) for line in lines), named
@@ -47,7 +47,8 @@ def test_one_run_names_every_fault_and_writes_nothing(tmp_path):
 def test_a_windowed_unlabelled_scan_is_refused(tmp_path):
     project = Project(tmp_path, cases=2, unlabelled=1)
     window(project, project.raw / "imagesUn/extra_00_0000.nii.gz")
-    assert "extra_00 (0 to 255)" in project.refusal()
+    with refused("The case extra_00", "0 to 255"):
+        project.plan()
 
 
 def test_a_wholly_windowed_set_is_fine_but_not_under_a_window_in_hu(tmp_path):
@@ -104,8 +105,9 @@ def test_a_patient_among_both_training_and_test_cases_is_refused(tmp_path):
 
 def test_values_that_the_cache_cannot_hold_are_refused(tmp_path):
     project = Project(tmp_path, cases=2, channels=("nonorm",))
-    with project.voxels(project.image(1), np.float32) as data:
-        data *= 1000
+    for number, factor in enumerate((50, 1000)):
+        with project.voxels(project.image(number), np.float32) as data:
+            data *= factor
     assert f"{project.image(1)} has values beyond" in project.refusal()
     assert [path.name for path in project.folder.rglob("*.npz")] == ["case_00.npz"]
 
@@ -130,7 +132,7 @@ def test_a_windowed_scan_is_refused_among_scans_without_air(tmp_path):
     assert plan_and_preprocess(1, root=tmp_path).channels[0].hounsfield
     scan = raw / "imagesTr/case_01_0000.nii.gz"
     save_nifti(scan, np.arange(960).reshape(8, 12, 10).astype(np.uint8))
-    with refused("mix units", "case_01 (0 to 255)"):
+    with refused(scan, "0 to 255", "Hounsfield"):
         plan_and_preprocess(1, root=tmp_path)
 
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import nibabel as nib
 import numpy as np
 import pytest
@@ -105,12 +103,6 @@ def test_schemes_match_a_hand_calculation(channel, expected):
 def test_padding_under_air_changes_nothing_unless_the_model_is_nnunets():
     np.testing.assert_array_equal(run([-3024, 50], CT), run([-1024, 50], CT))
     assert run([-3024, 50], CT, imported=True)[0] == pytest.approx((-1300 - 40) / 90)
-
-
-def test_a_model_trained_in_hu_refuses_a_windowed_scan():
-    with pytest.raises(InputError, match=r"from 0 to 255.*Hounsfield"):
-        run([0, 255], CT)
-    assert len(run([1, 255], replace(CT, hounsfield=False))) == 2
 
 
 def test_a_spacing_that_resamples_past_the_limit_is_refused(tmp_path):

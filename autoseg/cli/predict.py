@@ -40,6 +40,7 @@ def _parser() -> Parser:
     )
     add("--overlap", type=float, help="of neighbouring tiles, as a share of the patch")
     add("-step_size", dest="overlap", type=step_size, metavar="STEP", help="1 - overlap")
+    add("--force", action="store_true", help="also predict scans far from the training scans")
 
     add = parser.add_argument_group("output").add_argument
     add("--probabilities", "--save_probabilities", action="store_true", help="also <case>.npz")
