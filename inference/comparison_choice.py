@@ -88,7 +88,7 @@ def _score(predictor: Predictor, cases: Sequence[Case], title: str) -> list[np.n
         reference = predictor.labels.as_declared(read_labels(case.label, volume).data[0])
         return dice_scores(reference, mask, predictor.labels)
 
-    scores, faults = run_cases(cases, read, predictor.segment, judge, title)
+    scores, faults = run_cases(cases, read, predictor.mask, judge, title)
     raise_faults(faults)
     return scores
 

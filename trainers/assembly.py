@@ -74,6 +74,7 @@ def assemble(
         cascade=first_stage is not None,
         position_axis=trainer.position_axis(),
         tiff_spacing=True,
+        ranges=request.planned.ranges(),
         provenance=_provenance(request, fold, roles, trainer, earlier),
         **trainer.tiling(),
     )

@@ -47,7 +47,7 @@ def predict_coarse(
         volume = read_channels(case.images, len(card.preprocessing.channels))
         _, placement = preprocess(volume, card.preprocessing)
         with atomic(path) as partial:
-            np.save(partial, preprocess_labels(predictor.segment(volume), card.labels, placement))
+            np.save(partial, preprocess_labels(predictor.mask(volume), card.labels, placement))
     ranks.gather(None)
     return [str(path) for path in paths]
 
