@@ -23,7 +23,7 @@ from autoseg.experiment_planning.label_stats import sample_locations
 from autoseg.experiment_planning.plan import Preprocessing
 from autoseg.experiment_planning.planned import Planned
 from autoseg.experiment_planning.preprocess import place, preprocess_labels, preprocessed_slabs
-from autoseg.experiment_planning.scans import Scan, stamp
+from autoseg.experiment_planning.scans import Scan, content, stamp
 from autoseg.experiment_planning.workers import Workers, held
 from autoseg.records import digest
 
@@ -70,7 +70,7 @@ def fill_cache(
 
     def current() -> dict[Case, CachedCase]:
         found = {case: read_entry(case.name, paths[case]) for case in cases}
-        return {case: e for case, e in found.items() if e and e.source == stamp(case)}
+        return {case: e for case, e in found.items() if e and _is_current(e, case, planned)}
 
     faults = []
     with held(folder, wait=True):
@@ -85,6 +85,11 @@ def fill_cache(
                     entries[case] = result
     raise_faults(faults)
     return entries
+
+
+def _is_current(entry: CachedCase, case: Case, planned: Planned) -> bool:
+    facts, now = planned.facts(case), stamp(case)
+    return entry.source in (now, facts.content if facts.stamp == now else content(case))
 
 
 def _entry_paths(dataset: Dataset, folder: Path) -> dict[Case, Path]:
@@ -109,7 +114,7 @@ def _write(folder: Path, preprocessing: Preprocessing, labels: Labels, scan: Sca
     shape, path = (len(preprocessing.channels), *placement.shape), _entry_path(folder, scan.case)
     try:
         with np.errstate(over="raise"):
-            return write_entry(scan.case.name, path, scan.stamp, shape, image, label, locations)
+            return write_entry(scan.case.name, path, scan.content, shape, image, label, locations)
     except FloatingPointError:
         raise InputError(
             f"{scan.image.name} has values beyond ±{np.finfo(np.float16).max:g} once normalised. "

@@ -38,7 +38,7 @@ class CaseArrays:
 class CachedCase:
     name: str
     path: Path
-    source: str  # the stamp of the raw files
+    source: str  # the content of the raw files; in version 0.1, their stamp
     members: dict[str, tuple[int, str, Sequence[int]]]  # offset, dtype, shape
     counts: Sequence[tuple[int, int]]  # each index with its number of rows in `locations`
     comment: bytes

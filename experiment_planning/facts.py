@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xxhash
 
+from autoseg.datasets.cases import Case
 from autoseg.errors import InputError
 from autoseg.experiment_planning.preprocess import tidy_mm
 from autoseg.experiment_planning.ranges import Traits
-from autoseg.experiment_planning.scans import Scan
+from autoseg.experiment_planning.scans import Scan, content, stamp
 from autoseg.limits import MAX_CLASSES
 from autoseg.records import Record
 from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, box_shape, crop_box, slabs, values_in
@@ -30,6 +31,7 @@ class CaseFacts(Record):
     """Axes are superior, anterior, right. The dicts are by foreground label value."""
 
     stamp: str
+    content: str = ""  # of the files. Version 0.1 has none, so its cases are measured again
     digest: str
     label_digest: str = ""
     shape: tuple[int, ...]  # cropped
@@ -48,6 +50,12 @@ class CaseFacts(Record):
     def ml(self, value: int) -> float:
         return self.voxels[value] * math.prod(self.spacing_mm) / 1000
 
+    def renewed(self, case: Case) -> "CaseFacts | None":
+        """With today's stamp, if the files of `case` still hold what was measured."""
+        now = stamp(case)
+        holds = self.content and (self.stamp == now or self.content == content(case))
+        return replace(self, stamp=now) if holds else None
+
 
 def measure(scan: Scan, ignore: int | None) -> CaseFacts:
     orientation = Orientation.of(scan.image.affine)
@@ -55,6 +63,7 @@ def measure(scan: Scan, ignore: int | None) -> CaseFacts:
     crop, traits = crop_box(image), Traits.of(scan.image)
     facts = CaseFacts(
         stamp=scan.stamp,
+        content=scan.content,
         digest=image_digest(scan.image),
         shape=box_shape(crop),
         cropped_share=math.prod(box_shape(crop)) / image[0].size,

@@ -16,7 +16,6 @@ from autoseg.datasets.description import labels_by_value
 from autoseg.errors import InputError
 from autoseg.experiment_planning.facts import CaseFacts, measure
 from autoseg.experiment_planning.preprocess import spacing_after
-from autoseg.experiment_planning.scans import stamp
 from autoseg.experiment_planning.workers import Workers
 from autoseg.files import write_text
 from autoseg.records import Record, read_record
@@ -94,16 +93,15 @@ def read_fingerprint(folder: Path) -> Fingerprint:
         stored = read_record(Fingerprint, folder / FINGERPRINT)
     except (FileNotFoundError, InputError):
         return Fingerprint()
-    return stored if stored.checksum == _checksum(stored) else Fingerprint()
+    # Of the text as it was written: a fingerprint of an earlier version has fewer fields.
+    text = (folder / FINGERPRINT).read_bytes().strip().replace(stored.checksum.encode(), b"")
+    return stored if stored.checksum == xxhash.xxh3_64_hexdigest(text) else Fingerprint()
 
 
 def write_fingerprint(folder: Path, fingerprint: Fingerprint) -> None:
-    stored = replace(fingerprint, checksum=_checksum(fingerprint))
+    checksum = xxhash.xxh3_64_hexdigest(to_json(replace(fingerprint, checksum="")))
+    stored = replace(fingerprint, checksum=checksum)
     write_text(folder / FINGERPRINT, to_json(stored).decode() + "\n")
-
-
-def _checksum(fingerprint: Fingerprint) -> str:
-    return xxhash.xxh3_64_hexdigest(to_json(replace(fingerprint, checksum="")))
 
 
 def survey(
@@ -116,8 +114,8 @@ def survey(
     found: dict[Case, CaseFacts] = {}
     for cases, group in zip(case_groups(dataset), known.groups(), strict=True):
         for name, case in cases.items():
-            if name in group and group[name].stamp == stamp(case):
-                found[case] = group[name]
+            if name in group and (facts := group[name].renewed(case)):
+                found[case] = facts
 
     missing = [
         case for cases in case_groups(dataset) for case in cases.values() if case not in found

@@ -1,6 +1,11 @@
 """Reading a case, once where memory allows, and telling when its files have changed."""
 
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
 
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError, raise_faults
@@ -17,17 +22,34 @@ TIFF_READER = 2  # raised whenever the same file gives other voxels or another v
 class Scan:
     case: Case
     stamp: str  # taken before reading, so that a file which changed meanwhile is read again
+    content: str  # likewise
     image: Volume
     label: Volume | None
 
 
 def stamp(case: Case) -> str:
-    """Changes whenever a file of the case does, even if its modification time is put back."""
+    """Changes whenever a file of the case may have, even if its modification time is put back."""
+
+    def mark(file: Path) -> object:
+        state = file.stat()
+        return state.st_size, state.st_mtime_ns, state.st_ctime_ns
+
+    return _key(case, mark)
+
+
+def content(case: Case) -> str:
+    """Changes only with the bytes of the files. It reads them all, so compare the stamp first."""
+
+    def mark(file: Path) -> object:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+    return _key(case, mark)
+
+
+def _key(case: Case, mark: Callable[[Path], object]) -> str:
     paths = [*case.images, *([case.label] if case.label else [])]
-    states = [file.stat() for path in paths for file in files_of(path)]
-    marks: list[object] = [
-        (state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in states
-    ]
+    marks = [mark(file) for path in paths for file in files_of(path)]
     if any(map(is_tiff, paths)):
         marks.append(TIFF_READER)
     return digest(marks)
@@ -51,7 +73,7 @@ class Reader:
         return scan
 
     def _read_files(self, case: Case) -> Scan:
-        before = stamp(case)
+        before = stamp(case), content(case)
         try:
             if self.channels is None and len(case.images) == 1:
                 image = read_volume(case.images[0])
@@ -64,4 +86,4 @@ class Reader:
             except InputError as label_fault:
                 raise_faults([str(image_fault), str(label_fault)])
             raise
-        return Scan(case, before, image, read_labels(case.label, image) if case.label else None)
+        return Scan(case, *before, image, read_labels(case.label, image) if case.label else None)

@@ -1,17 +1,24 @@
+import json
 import os
 import pickle
+import shutil
 import zipfile
 from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
+import xxhash
 from filelock import FileLock
+from pydantic_core import to_json
 
 from autoseg.errors import InputError
+from autoseg.experiment_planning import scans
 from autoseg.experiment_planning.cache import cache_cases
 from autoseg.experiment_planning.label_stats import sample_locations
+from autoseg.experiment_planning.planned import load_planned
 from autoseg.experiment_planning.preprocess import preprocess
+from autoseg.experiment_planning.run import plan_and_preprocess
 from autoseg.volumes.io import read_channels, read_labels
 from tests.planning import Project
 
@@ -80,6 +87,39 @@ def test_only_changed_cases_are_redone(project):
     project.plan()
     assert {name for name, _ in inodes(project).items() - before.items()} == {"case_02.npz"}
     assert project.cached()[2].open().label[0, 0, 5] == 1
+
+
+def test_copied_touched_or_chmodded_files_are_not_read_again(
+    project, monkeypatch, tmp_path_factory
+):
+    copy = tmp_path_factory.mktemp("elsewhere") / "copy"
+    shutil.copytree(project.root, copy, copy_function=shutil.copyfile)
+    before = inodes(project)
+    project.image(0).touch()
+    project.label(1).chmod(0o444)
+    monkeypatch.setattr(scans, "read_channels", None)
+    project.cached()
+    project.plan()
+    plan_and_preprocess(1, root=copy)
+    assert inodes(project) == before
+
+
+def test_the_cache_and_fingerprint_of_the_first_version_serve_on(project, monkeypatch):
+    shutil.rmtree(project.cached()[0].path.parent)
+    with monkeypatch.context() as patch:
+        patch.setattr(scans, "content", scans.stamp)
+        project.plan()
+    path, before = project.folder / "fingerprint.json", inodes(project)
+    stored = json.loads(path.read_text()) | {"checksum": ""}
+    for facts in stored["cases"].values():
+        del facts["content"], facts["traits"], facts["largest_component"]
+    stored["checksum"] = xxhash.xxh3_64_hexdigest(to_json(stored))
+    path.write_bytes(to_json(stored))
+    # Only the stored fingerprint tells a copy from another data set of this name.
+    copy = shutil.copytree(project.raw, project.root / "node" / project.raw.name)
+    assert load_planned(copy, project.root).ranges().least.lowest[0] == -1024
+    project.plan()
+    assert inodes(project) == before
 
 
 def test_a_stale_or_damaged_entry_is_never_used(project):
