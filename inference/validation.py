@@ -13,7 +13,7 @@ from autoseg.datasets.cases import Case, some
 from autoseg.device import Hardware
 from autoseg.errors import InputError, raise_faults
 from autoseg.evaluation.evaluate import evaluate_cases
-from autoseg.experiment_planning.scans import stamp
+from autoseg.experiment_planning.scans import content
 from autoseg.inference.card import ModelCard
 from autoseg.inference.choosing import untuned
 from autoseg.inference.estimate import estimate_seconds
@@ -42,7 +42,7 @@ def validate(
     mirrors from here on. "dice" is among the scores once this has ended; without validation cases
     it is None.
     """
-    stamps = {case: stamp(case) for case in (*validation, *test)}
+    contents = {case: content(case) for case in (*validation, *test)}
     model = load_model(folder)
     card = untuned(model.card)
     if try_mirroring and validation and card.mirror_axes:
@@ -60,7 +60,7 @@ def validate(
     card = replace(card, scores=scores)
 
     def finish() -> None:
-        if changed := [case.name for case in stamps if stamp(case) != stamps[case]]:
+        if changed := [case.name for case in contents if content(case) != contents[case]]:
             raise InputError(
                 f"The files of {some(changed)} changed while they were scored. The model in "
                 f"{folder} is saved; score it with autoseg_train --val."
