@@ -13,6 +13,7 @@ from autoseg.experiment_planning.normalise import BYTE_MAX, lacks_hounsfield
 from autoseg.experiment_planning.preprocess import size_fault
 from autoseg.experiment_planning.ranges import explain, main_ranges, why_unlike
 from autoseg.experiment_planning.splits import shared_patients
+from autoseg.volumes.io import mask_fault
 
 Pairs = Sequence[tuple[Case, CaseFacts]]
 
@@ -27,6 +28,7 @@ def dataset_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
         *_constant_scans(pairs, dataset),
         *_test_patients(dataset),
         *_strays(pairs, fingerprint, names),
+        *_unwritable_masks(pairs, dataset.labels),
     ]
     if dataset.labels:
         faults += undeclared_labels(pairs, dataset.labels, dataset.folder / "dataset.json")
@@ -68,6 +70,12 @@ def preset_faults(dataset: Dataset, fingerprint: Fingerprint, preset: str) -> It
                 f"{dataset.folder} range from {low:g} to {high:g}. Return them to HU, or plan "
                 "without the preset."
             )
+
+
+def _unwritable_masks(pairs: Pairs, labels: Labels | None) -> list[str]:
+    values = labels.values if labels else {value for _, facts in pairs for value in facts.voxels}
+    one_of_each = {case.images[0].suffix: case.images[0] for case, _ in pairs if case.label}
+    return [fault for scan in one_of_each.values() if (fault := mask_fault(scan, values))]
 
 
 def _channel_counts(pairs: Pairs, usual: int) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """What the planner needs to know of one case, whatever its file format and orientation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import xxhash
 
 from autoseg.datasets.cases import Case
 from autoseg.errors import InputError
+from autoseg.experiment_planning.normalise import with_air
 from autoseg.experiment_planning.preprocess import tidy_mm
 from autoseg.experiment_planning.ranges import Traits
 from autoseg.experiment_planning.scans import Scan, content, stamp
@@ -57,10 +59,11 @@ class CaseFacts(Record):
         return replace(self, stamp=now) if holds else None
 
 
-def measure(scan: Scan, ignore: int | None) -> CaseFacts:
+def measure(scan: Scan, ignore: int | None, channels: Sequence[str] | None) -> CaseFacts:
+    volume = with_air(scan.image, channels)
     orientation = Orientation.of(scan.image.affine)
-    image = orientation.apply(scan.image.data)
-    crop, traits = crop_box(image), Traits.of(scan.image)
+    image = orientation.apply(volume.data)
+    crop, traits = crop_box(image), Traits.of(volume)
     facts = CaseFacts(
         stamp=scan.stamp,
         content=scan.content,

@@ -50,12 +50,12 @@ class Fingerprint(Record):
             return self
 
         def renamed(facts: CaseFacts) -> CaseFacts:
-            if facts.voxels.keys() != {alias}:
+            if len(facts.voxels) != 1 or not labels.is_alias(stored := min(facts.voxels)):
                 return facts
             parts: dict[str, Any] = {
-                key: {value: part[alias]}
+                key: {value: part[stored]}
                 for key, part in vars(facts).items()
-                if isinstance(part, dict) and alias in part
+                if isinstance(part, dict) and stored in part
             }
             return replace(facts, **parts)
 
@@ -120,7 +120,8 @@ def survey(
     missing = [
         case for cases in case_groups(dataset) for case in cases.values() if case not in found
     ]
-    for case, result in workers.map(partial(measure, ignore=ignore), missing, "Reading").items():
+    work = partial(measure, ignore=ignore, channels=dataset.channel_names)
+    for case, result in workers.map(work, missing, "Reading").items():
         if isinstance(result, InputError):
             faults.append(str(result))
         else:

@@ -2,6 +2,7 @@
 
 import errno
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,25 +10,30 @@ import SimpleITK as sitk
 
 from autoseg.errors import InputError
 from autoseg.volumes.checks import check_affine, check_size
-from autoseg.volumes.itk_checks import check_header, check_payload
+from autoseg.volumes.itk_checks import NRRD_ENDINGS, check_header, check_payload
 from autoseg.volumes.volume import LPS, REVERSE, Volume
 
 READERS = {
-    **dict.fromkeys((".nrrd", ".nhdr"), "NrrdImageIO"),
+    **dict.fromkeys(NRRD_ENDINGS, "NrrdImageIO"),
     **dict.fromkeys((".mha", ".mhd"), "MetaImageIO"),
 }
 
 
 def read(path: Path) -> Volume:
     check_header(path)
+    return read_with(READERS[path.suffix.lower()], path, check_payload)
+
+
+def read_with(image_io: str, path: Path, check: Callable[[Path, int, int], None]) -> Volume:
+    """`check` is given the file, its count of voxels and the bytes of one, before they are read."""
     reader = sitk.ImageFileReader()
-    reader.SetImageIO(READERS[path.suffix.lower()])
+    reader.SetImageIO(image_io)
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
     check_size(size[:3], math.prod(size[3:]) * components, path)
     component_bytes = sitk.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
-    check_payload(path, math.prod(size), components * component_bytes)
+    check(path, math.prod(size), components * component_bytes)
     return from_image(reader.Execute(), path)
 
 

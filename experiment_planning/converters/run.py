@@ -21,14 +21,15 @@ from autoseg.threads import for_each
 from autoseg.volumes.boxes import values_in
 from autoseg.volumes.folders import absolute, files_of, visible
 from autoseg.volumes.io import (
-    FORMATS,
+    fit_channel,
+    is_picture,
+    mask_ending,
     read_labels,
     read_volume,
     split_ending,
     write_like,
     write_volume,
 )
-from autoseg.volumes.orientation import align
 
 # Imported on use, since DICOM needs an extra. Each module has a function named as the kind.
 KINDS = {"p20": "covid", "mosmed": "covid", "folders": "folders", "dicom": "dicom"}
@@ -121,9 +122,8 @@ def _word(text: str) -> str:
 
 
 def _target(case: Case, folder: Path) -> Case:
-    """Volumes become NIfTI, and pictures keep their format."""
-    ending = split_ending(case.images[0])[1]
-    ending = ending if FORMATS.get(ending) == "pictures" else ".nii.gz"
+    """Volumes become NIfTI, and pictures keep their format, but for JPEG."""
+    ending = mask_ending(case.images[0]) if is_picture(case.images[0]) else ".nii.gz"
     images = folder / ("imagesTr" if case.label else "imagesUn")
     return Case(
         case.name,
@@ -159,7 +159,7 @@ def _write_case(conversion: Conversion, case: Case, target: Case) -> set[int]:
     if _is_current(case, target):
         return set(values_in(read_labels(target.label).data[0])) if target.label else set()
     first = read_volume(case.images[0])
-    scans = [first, *(align(read_volume(path), first) for path in case.images[1:])]
+    scans = [first, *(fit_channel(read_volume(path), first) for path in case.images[1:])]
     values = set()
     if case.label and target.label:
         mask = conversion.read_label(case.label, first).data[0]
