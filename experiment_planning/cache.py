@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from autoseg import ranks
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.datasets.dataset import Dataset
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError, raise_faults
@@ -72,9 +73,17 @@ def fill_cache(
         found = {case: read_entry(case.name, paths[case]) for case in cases}
         return {case: e for case, e in found.items() if e and _is_current(e, case, planned)}
 
+    # Entries are renamed into place, so a complete cache needs no lock, and may be read-only.
+    if (entries := ranks.on_first(current)).keys() == set(cases):
+        return entries
+    if not os.access(folder if folder.exists() else planned.folder, os.W_OK):
+        raise InputError(
+            f"{folder} is read-only and lacks {some(c.name for c in cases if c not in entries)}. "
+            "Make it writable, or copy the workspace."
+        )
     faults = []
     with held(folder, wait=True):
-        entries = ranks.on_first(current)
+        entries = ranks.on_first(current)  # another command may have made some meanwhile
         for subfolder, group in zip(SUBFOLDERS, case_groups(planned.dataset), strict=True):
             missing = [c for c in cases if c not in entries and group.get(c.name) == c]
             write = partial(_write, folder / subfolder, preprocessing, planned.plan.labels)
@@ -124,12 +133,24 @@ def _write(folder: Path, preprocessing: Preprocessing, labels: Labels, scan: Sca
 
 def _claim(folder: Path) -> None:
     """Mark a cache as in use for as long as this process lives."""
-    folder.mkdir(parents=True, exist_ok=True)
     path = folder / _own_claim()
     if not (folder in _claims and path.exists()):
-        _claims[folder] = FileLock(path, thread_local=False)
-        _claims[folder].acquire()
-        atexit.register(path.unlink, missing_ok=True)
+        with suppress(OSError):  # a read-only cache is used without a claim
+            folder.mkdir(parents=True, exist_ok=True)
+            _claims[folder] = FileLock(path, thread_local=False).acquire().lock
+            atexit.register(_give_up, folder)
+
+
+def _give_up(folder: Path) -> None:
+    if lock := _claims.pop(folder, None):
+        _remove(lock)
+
+
+def _remove(lock: BaseFileLock) -> None:
+    """Windows cannot delete a file that is open, here or in a command that looks for claims."""
+    lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
 
 
 def _own_claim() -> str:
@@ -142,8 +163,7 @@ def _used_by_others(folder: Path) -> bool:
     for path in folder.glob(f"{CLAIM}*"):
         if path.name != _own_claim():
             try:
-                FileLock(path).acquire(timeout=0).lock.release()
-                path.unlink(missing_ok=True)
+                _remove(FileLock(path).acquire(timeout=0).lock)
             except Timeout:
                 used = True
     return used
@@ -160,5 +180,5 @@ def remove_outdated(planned: Planned, wanted: Collection[Preprocessing]) -> None
             for path in set(folder.rglob("*.npz")) - current:
                 path.unlink()
         else:
-            _claims.pop(folder, None)
+            _give_up(folder)
             shutil.rmtree(folder)

@@ -1,6 +1,7 @@
 """A planned data set, as training needs it: checked, and with any edits in effect."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -115,7 +116,8 @@ def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> P
         fingerprint = survey(data, stored, workers, faults)
     check_source(workspace, raw, stored, fingerprint)
     if fingerprint != stored:
-        with locked(folder, wait=True):
+        # It only saves time, so a read-only folder does without.
+        with suppress(OSError), locked(folder, wait=True):
             write_fingerprint(folder, fingerprint)
     fingerprint = fingerprint.as_declared(data)
     raise_faults(faults + dataset_faults(data, fingerprint))

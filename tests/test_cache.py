@@ -2,6 +2,8 @@ import json
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 import zipfile
 from dataclasses import replace
 
@@ -21,6 +23,7 @@ from autoseg.experiment_planning.preprocess import preprocess
 from autoseg.experiment_planning.run import plan_and_preprocess
 from autoseg.volumes.io import read_channels, read_labels
 from tests.planning import Project
+from tests.training import SMALL_FLAGS, command
 
 
 @pytest.fixture
@@ -163,3 +166,48 @@ def test_old_entries_go_unless_another_command_uses_them(project):
     assert "extra_00.npz" not in inodes(project)
     project.plan()
     assert not other.path.parent.exists()
+
+
+def test_a_read_only_cache_trains_if_it_is_complete(project):
+    # Root must give up its right to write anywhere.
+    user = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    if user and not shutil.which("setpriv"):
+        pytest.skip("needs setpriv, or a user other than root")
+
+    def train(fold):
+        words = command("train", 1, "3d", "nnUNet", fold, "--steps", 1, *SMALL_FLAGS)
+        return subprocess.run([*user, *words], cwd=project.root, capture_output=True, text=True)
+
+    subprocess.run(["chmod", "-R", "a-w", project.folder, project.raw], check=True)
+    assert (done := train(0)).returncode == 0, done.stderr
+    project.label(0).chmod(0o644)
+    with project.voxels(project.label(0)) as data:
+        data[5, 0, 0] = 2
+    assert "is read-only and lacks case_00" in train(1).stderr
+
+
+AS_ON_WINDOWS = """
+import os, sys, psutil
+from autoseg.experiment_planning.cache import cache_cases, remove_outdated
+from autoseg.experiment_planning.planned import load_planned
+
+def keep_open_files(event, arguments):
+    if event == "os.remove":
+        doomed = os.stat(arguments[0], dir_fd=arguments[1] if arguments[1] > 0 else None)
+        if any(os.path.samestat(doomed, os.stat(f.fd)) for f in psutil.Process().open_files()):
+            raise PermissionError(13, "The file is in use", arguments[0])
+
+sys.addaudithook(keep_open_files)
+planned = load_planned(1, sys.argv[1])
+wanted = [planned.plan.preprocessing(each) for each in planned.plan.configurations.values()]
+for preprocessing in wanted:
+    cache_cases(planned, preprocessing, list(planned.dataset.train.values()))
+remove_outdated(planned, wanted[:1])
+"""
+
+
+def test_claims_end_cleanly_where_an_open_file_cannot_be_deleted(project):
+    done = subprocess.run([sys.executable, "-c", AS_ON_WINDOWS, project.root], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    (kept,) = project.folder.glob("cache_*")
+    assert not list(kept.glob(".used-by-*"))
