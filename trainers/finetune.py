@@ -1,22 +1,31 @@
 """Starting from a trained model, ours or nnU-Net's, with the same classes or others."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from autoseg.datasets.cases import some
 from autoseg.errors import InputError
+from autoseg.experiment_planning.channels import foreground_intensities
+from autoseg.experiment_planning.fingerprint import Fingerprint
 from autoseg.experiment_planning.plan import Configuration
+from autoseg.experiment_planning.planned import Planned
+from autoseg.experiment_planning.ranges import why_unlike
+from autoseg.experiment_planning.splits import shared_patients
 from autoseg.inference import nnunet
 from autoseg.inference.card import ModelCard
 from autoseg.inference.folder import load_model
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.networks.registry import build_network
 from autoseg.trainers.base import Trainer
-from autoseg.trainers.roles import Roles
+from autoseg.trainers.roles import Roles, cases
+
+MOST_CLIPPED = 0.02  # of the foreground: twice what a window clips of its own
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Parent:
     source: Path
     card: ModelCard
     network: Network
+    unfit: frozenset[int]  # the channels whose normalisation does not suit the new cases
 
     def adapt(self, card: ModelCard, trainer: Trainer[Any]) -> ModelCard:
         """`card` with the parent's network, and the input that its weights expect."""
@@ -42,11 +52,12 @@ class Parent:
             raise InputError(
                 f"{self.source} fixes the patch at {own.patch}. Leave out --set patch."
             )
-        # A channel in other units needs this data set's normalisation.
         channels = tuple(
-            old if old.name.casefold() == planned.name.casefold() else planned
-            for old, planned in zip(
-                own.preprocessing.channels, card.preprocessing.channels, strict=True
+            old
+            if old.name.casefold() == planned.name.casefold() and i not in self.unfit
+            else planned
+            for i, (old, planned) in enumerate(
+                zip(own.preprocessing.channels, card.preprocessing.channels, strict=True)
             )
         )
         arguments = own.network.arguments | {"out_channels": card.labels.outputs}
@@ -92,8 +103,13 @@ class Parent:
         network.load_state_dict(state)
 
 
-def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
-    """Of a run with several folds, this fold's model is taken."""
+def load_parent(
+    source: Path, planned: Planned, fold: str, roles: Roles, begun_by_0_1: bool
+) -> Parent:
+    """Of a run with several folds, this fold's model is taken.
+
+    A run that version 0.1 began carries on as it was: with the parent's windows, whatever patients.
+    """
     if nnunet.is_fold(source):
         model = load_model(source.parent, [source.name.removeprefix("fold_")])
     else:
@@ -102,16 +118,54 @@ def load_parent(source: Path, dataset: str, fold: str, roles: Roles) -> Parent:
         raise InputError(f"{source} holds several folds. Give --from one fold's folder.")
     made = model.card.provenance
     seen = roles.held_out_among(made.trained_on)
+    if not (seen or begun_by_0_1):
+        seen = _same_patients(made.trained_on, planned, roles)
     # nnU-Net records no cases. On one data set, though, its folds are ours.
-    if not made.trained_on and made.fold != fold and _title(made.dataset) == _title(dataset):
+    if (
+        not made.trained_on
+        and made.fold != fold
+        and _title(made.dataset) == _title(planned.plan.dataset)
+    ):
         seen = [case.name for case, _ in roles.validation]
     if seen:
         raise InputError(
             f"{source} was trained on {len(seen)} held-out cases of fold {fold} "
-            f"({some(seen)}), so their scores would be inflated. Start from that run's "
-            f"fold_{fold}, or from a model of other scans."
+            f"({some(seen)}) or on their patients, so their scores would be inflated. Start from "
+            f"that run's fold_{fold}, or from a model of other patients."
         )
-    return Parent(source, model.card, model.networks[0])
+    training = Fingerprint(cases={case.name: facts for case, facts in roles.labelled})
+    unfit = frozenset(() if begun_by_0_1 else _unfit_channels(model.card, training))
+    return Parent(source, model.card, model.networks[0], unfit)
+
+
+def _same_patients(trained_on: Collection[str], planned: Planned, roles: Roles) -> list[str]:
+    """The held-out cases whose patient has a scan in this data set that the parent learnt from."""
+    dataset = planned.dataset
+    keys = {case: dataset.test_key(name) for name, case in dataset.test.items()}
+    # If the fold itself trains on such a scan, its split leaks and no other parent would help.
+    own, digests = set(cases(roles.labelled)), set(trained_on)
+    seen = [
+        keys.get(case, case.name)
+        for case, facts in planned.fingerprint.paired(dataset)
+        if facts.digest in digests and case not in own
+    ]
+    held_out = [keys.get(case, case.name) for case in cases(roles.validation + roles.test)]
+    return sorted(shared_patients(dataset, seen, held_out).intersection(held_out))
+
+
+def _unfit_channels(parent: ModelCard, training: Fingerprint) -> Iterator[int]:
+    """Those that the parent knows in other units, or whose window would hide the new labels."""
+    channels, scans = parent.preprocessing.channels, [f.traits for f in training.cases.values()]
+    if len(channels) != len(scans[0].lowest):
+        return  # `adapt` refuses this parent
+    foreign = {r.channel for scan in scans for r in why_unlike(scan, parent.known, channels)}
+    for index, channel in enumerate(channels):
+        values, weights = foreground_intensities(training, index)
+        if channel.scheme == "log":
+            values = np.log1p(np.maximum(values, 0))
+        clipped = weights[(values < channel.low) | (values > channel.high)].sum()
+        if index in foreign or (channel.scheme in ("window", "log") and clipped > MOST_CLIPPED):
+            yield index
 
 
 def _input(card: ModelCard) -> str:
