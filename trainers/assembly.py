@@ -73,8 +73,7 @@ def assemble(
             f"A patch of {patch} is over the limit of {MAX_TILE_VOXELS} voxels. Choose a smaller "
             "one with --set patch=D,H,W."
         )
-    begun_by_0_1 = resumed and record.patch is None
-    parent, first_stage = _parent(request, fold, roles, begun_by_0_1), request.first_stage(fold)
+    parent, first_stage = _parent(request, fold, roles, trainer.task), request.first_stage(fold)
     earlier = [parent.card] if parent else []
     if first_stage:
         earlier.append(read_card(first_stage))
@@ -136,13 +135,13 @@ def _fit_memory(
     return sizes, needed
 
 
-def _parent(request: Request, fold: str, roles: Roles, begun_by_0_1: bool) -> Parent | None:
+def _parent(request: Request, fold: str, roles: Roles, task: Task) -> Parent | None:
     source, run = request.start_from, request.run_folder().resolve()
     if source is None:
         return None
     if source in (run, run / f"fold_{fold}"):
         raise InputError(f"--from {source} is this run's own folder. Keep both with --name.")
-    return load_parent(source, request.planned, fold, roles, begun_by_0_1)
+    return load_parent(source, request.planned, fold, roles, task.begun_by_0_1)
 
 
 def _provenance(
