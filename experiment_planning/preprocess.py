@@ -89,10 +89,9 @@ def size_fault(source: object, shape: Sequence[int], spacing: Sequence[float | N
 
 def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     """Work out the geometry, and refuse a scan that does not suit `preprocessing`."""
-    check_channels(volume, preprocessing)
     turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
     orientation = turn.then(preprocessing.transpose)
-    image = orientation.apply(_voxels(volume, preprocessing))
+    image = orientation.apply(input_voxels(volume, preprocessing))
     # nnU-Net does not round, and the last digit can decide a resampled size.
     rounded = float if preprocessing.imported else tidy_mm
     before = orientation.permute([rounded(mm) for mm in volume.spacing_mm])
@@ -103,11 +102,13 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     return placement
 
 
-def _voxels(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
+def input_voxels(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
+    """The stored array with the values that are checked, cropped and normalised."""
+    _check_channels(volume, preprocessing)
     return with_air(volume, [channel.name for channel in preprocessing.channels]).data
 
 
-def check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
+def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
     source, channels = volume.name, preprocessing.channels
     if len(volume.data) != len(channels):
         raise InputError(
@@ -140,7 +141,7 @@ def preprocessed_slabs(
     to_device: ToDevice | None = None,
 ) -> Iterator[Array]:
     """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
-    image, channels = placement.cut(_voxels(volume, preprocessing)), preprocessing.channels
+    image, channels = placement.cut(input_voxels(volume, preprocessing)), preprocessing.channels
     masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
     body = body_mask(image) if any(masked) else None
     for scan, channel, inside in zip(image, channels, masked, strict=True):

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from autoseg.device import Hardware, choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
-from autoseg.experiment_planning.normalise import with_air
 from autoseg.experiment_planning.preprocess import (
     Placement,
-    check_channels,
+    input_voxels,
     place,
     preprocess,
     preprocess_labels,
@@ -174,10 +173,9 @@ class _Member:
         )
 
     def reasons(self, volume: Volume) -> list[Reason]:
-        check_channels(volume, self.card.preprocessing)
-        channels = self.card.preprocessing.channels
-        scan = with_air(self._seen(volume), [channel.name for channel in channels])
-        return why_unlike(Traits.of(scan), self.card.known, channels)
+        preprocessing = self.card.preprocessing
+        scan = replace(self._seen(volume), data=input_voxels(volume, preprocessing))
+        return why_unlike(Traits.of(scan), self.card.known, preprocessing.channels)
 
     def work(self, volume: Volume) -> float:
         """The voxels of all passes; infinite where scans must take turns anyway."""
