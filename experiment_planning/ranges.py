@@ -143,7 +143,7 @@ def _hints(channel: Channel, imported: bool) -> tuple[float, float, float]:
     mean, margin = channel.mean, 2 * channel.std
     if channel.scheme == "log":
         with np.errstate(over="ignore"):  # an edited window may hold anything
-            return 0, *np.expm1([max(mean - margin, 0), mean + margin]).tolist()
+            return 0, np.expm1(max(mean - margin, 0)), np.expm1(mean + margin)
     if channel.scheme != "window":
         return AIR_HU, 0, math.inf
     # nnU-Net measures only the foreground, and one without fat may well be in HU, unless it is
@@ -155,7 +155,7 @@ def _hints(channel: Channel, imported: bool) -> tuple[float, float, float]:
 
 def _size_reasons(scan: Traits, known: Ranges) -> Iterator[Reason]:
     least, most = known.least, known.most
-    # Either alone is ordinary: a sharper scan, or a crop.
+    # Finer voxels alone are a sharper scan, and a smaller width alone is a crop.
     shrunk = scan.voxel_mm < least.voxel_mm / 2 and scan.width_mm < least.width_mm / SIZE_RATIO
     if shrunk or scan.voxel_mm > SIZE_RATIO * most.voxel_mm:
         yield Reason(
@@ -204,9 +204,7 @@ def _intensity_reasons(
                 f"The spread of the values in channel {channel.name}",
                 _between(spread, spread),
                 _between(least.spread[index], most.spread[index]),
-                "Convert the scan to their unit"
-                + ", such as SUV" * (channel.scheme == "log")
-                + ".",
+                "Convert the scan to their unit.",
                 index,
             )
 

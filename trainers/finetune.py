@@ -52,14 +52,10 @@ class Parent:
             raise InputError(
                 f"{self.source} fixes the patch at {own.patch}. Leave out --set patch."
             )
-        channels = tuple(
-            old
-            if old.name.casefold() == planned.name.casefold() and i not in self.unfit
-            else planned
-            for i, (old, planned) in enumerate(
-                zip(own.preprocessing.channels, card.preprocessing.channels, strict=True)
-            )
-        )
+        channels = list(card.preprocessing.channels)
+        for index, old in enumerate(own.preprocessing.channels):
+            if old.name.casefold() == channels[index].name.casefold() and index not in self.unfit:
+                channels[index] = old
         arguments = own.network.arguments | {"out_channels": card.labels.outputs}
         if arguments.get("binary"):
             arguments["binary"] = own.labels.outputs == card.labels.outputs and (
@@ -70,7 +66,7 @@ class Parent:
         return replace(
             card,
             # Reoriented, because the plan's mirror axes mean nothing on scans as they were stored.
-            preprocessing=replace(own.preprocessing, channels=channels, reorient=True),
+            preprocessing=replace(own.preprocessing, channels=tuple(channels), reorient=True),
             patch=own.patch,
             position_axis=own.position_axis,
             tile=own.tile,
