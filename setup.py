@@ -53,6 +53,8 @@ setup(
         "psutil>=6.0",
         "matplotlib>=3.9",
         "pillow>=10.4",
+        "tifffile>=2024.8",
+        "imagecodecs>=2024.6",
         "jinja2>=3.1",
         "tqdm>=4.66",
     ],

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from autoseg import ranks
-from autoseg.datasets.cases import Case
+from autoseg.datasets.cases import Case, some
 from autoseg.datasets.dataset import Dataset
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError, raise_faults
@@ -23,13 +24,13 @@ from autoseg.experiment_planning.label_stats import sample_locations
 from autoseg.experiment_planning.plan import Preprocessing
 from autoseg.experiment_planning.planned import Planned
 from autoseg.experiment_planning.preprocess import place, preprocess_labels, preprocessed_slabs
-from autoseg.experiment_planning.scans import Scan, stamp
+from autoseg.experiment_planning.scans import Scan, content, stamp
 from autoseg.experiment_planning.workers import Workers, held
 from autoseg.records import digest
 
 __all__ = ["CachedCase", "CaseArrays", "cache_cases", "fill_cache", "remove_outdated"]
 
-CACHE_FORMAT = 1  # raised whenever the same preprocessing gives other arrays
+CACHE_FORMAT = 2  # raised whenever the same preprocessing gives other arrays
 PREFIX = "cache_"
 SUBFOLDERS = ("", "unlabelled", "test")  # as `case_groups`; a name may recur among them
 CLAIM = ".used-by-"
@@ -70,11 +71,19 @@ def fill_cache(
 
     def current() -> dict[Case, CachedCase]:
         found = {case: read_entry(case.name, paths[case]) for case in cases}
-        return {case: e for case, e in found.items() if e and e.source == stamp(case)}
+        return {case: e for case, e in found.items() if e and _is_current(e, case, planned)}
 
+    # Entries are renamed into place, so a complete cache needs no lock, and may be read-only.
+    if (entries := ranks.on_first(current)).keys() == set(cases):
+        return entries
+    if not os.access(folder if folder.exists() else planned.folder, os.W_OK):
+        raise InputError(
+            f"{folder} is read-only and lacks {some(c.name for c in cases if c not in entries)}. "
+            "Make it writable, or copy the workspace."
+        )
     faults = []
     with held(folder, wait=True):
-        entries = ranks.on_first(current)
+        entries = ranks.on_first(current)  # another command may have made some meanwhile
         for subfolder, group in zip(SUBFOLDERS, case_groups(planned.dataset), strict=True):
             missing = [c for c in cases if c not in entries and group.get(c.name) == c]
             write = partial(_write, folder / subfolder, preprocessing, planned.plan.labels)
@@ -85,6 +94,11 @@ def fill_cache(
                     entries[case] = result
     raise_faults(faults)
     return entries
+
+
+def _is_current(entry: CachedCase, case: Case, planned: Planned) -> bool:
+    facts, now = planned.facts(case), stamp(case)
+    return entry.source in (now, facts.content if facts.stamp == now else content(case))
 
 
 def _entry_paths(dataset: Dataset, folder: Path) -> dict[Case, Path]:
@@ -109,7 +123,7 @@ def _write(folder: Path, preprocessing: Preprocessing, labels: Labels, scan: Sca
     shape, path = (len(preprocessing.channels), *placement.shape), _entry_path(folder, scan.case)
     try:
         with np.errstate(over="raise"):
-            return write_entry(scan.case.name, path, scan.stamp, shape, image, label, locations)
+            return write_entry(scan.case.name, path, scan.content, shape, image, label, locations)
     except FloatingPointError:
         raise InputError(
             f"{scan.image.name} has values beyond ±{np.finfo(np.float16).max:g} once normalised. "
@@ -119,12 +133,24 @@ def _write(folder: Path, preprocessing: Preprocessing, labels: Labels, scan: Sca
 
 def _claim(folder: Path) -> None:
     """Mark a cache as in use for as long as this process lives."""
-    folder.mkdir(parents=True, exist_ok=True)
     path = folder / _own_claim()
     if not (folder in _claims and path.exists()):
-        _claims[folder] = FileLock(path, thread_local=False)
-        _claims[folder].acquire()
-        atexit.register(path.unlink, missing_ok=True)
+        with suppress(OSError):  # a read-only cache is used without a claim
+            folder.mkdir(parents=True, exist_ok=True)
+            _claims[folder] = FileLock(path, thread_local=False).acquire().lock
+            atexit.register(_give_up, folder)
+
+
+def _give_up(folder: Path) -> None:
+    if lock := _claims.pop(folder, None):
+        _remove(lock)
+
+
+def _remove(lock: BaseFileLock) -> None:
+    """Windows cannot delete a file that is open, here or in a command that looks for claims."""
+    lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
 
 
 def _own_claim() -> str:
@@ -137,8 +163,7 @@ def _used_by_others(folder: Path) -> bool:
     for path in folder.glob(f"{CLAIM}*"):
         if path.name != _own_claim():
             try:
-                FileLock(path).acquire(timeout=0).lock.release()
-                path.unlink(missing_ok=True)
+                _remove(FileLock(path).acquire(timeout=0).lock)
             except Timeout:
                 used = True
     return used
@@ -155,5 +180,5 @@ def remove_outdated(planned: Planned, wanted: Collection[Preprocessing]) -> None
             for path in set(folder.rglob("*.npz")) - current:
                 path.unlink()
         else:
-            _claims.pop(folder, None)
+            _give_up(folder)
             shutil.rmtree(folder)

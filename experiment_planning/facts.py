@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xxhash
 
+from autoseg.datasets.cases import Case
 from autoseg.errors import InputError
 from autoseg.experiment_planning.normalise import with_air
 from autoseg.experiment_planning.preprocess import tidy_mm
-from autoseg.experiment_planning.scans import Scan
+from autoseg.experiment_planning.ranges import Traits
+from autoseg.experiment_planning.scans import Scan, content, stamp
 from autoseg.limits import MAX_CLASSES
 from autoseg.records import Record
 from autoseg.volumes.boxes import NOWHERE, Box, bounding_box, box_shape, crop_box, slabs, values_in
@@ -31,12 +33,14 @@ class CaseFacts(Record):
     """Axes are superior, anterior, right. The dicts are by foreground label value."""
 
     stamp: str
+    content: str = ""  # of the files. Version 0.1 has none, so its cases are measured again
     digest: str
     label_digest: str = ""
     shape: tuple[int, ...]  # cropped
     cropped_share: float  # of the stored voxels, the share that the crop keeps
     spacing_mm: tuple[float, ...]
     ranges: tuple[tuple[float, float], ...]  # a channel
+    traits: Traits = field(default_factory=Traits)
     intensities: tuple[tuple[float, ...], ...] = ()  # a channel, of the foreground; see SHARES
     voxels: dict[int, int] = field(default_factory=dict)
     components: dict[int, int] = field(default_factory=dict)
@@ -48,19 +52,27 @@ class CaseFacts(Record):
     def ml(self, value: int) -> float:
         return self.voxels[value] * math.prod(self.spacing_mm) / 1000
 
+    def renewed(self, case: Case) -> "CaseFacts | None":
+        """With today's stamp, if the files of `case` still hold what was measured."""
+        now = stamp(case)
+        holds = self.content and (self.stamp == now or self.content == content(case))
+        return replace(self, stamp=now) if holds else None
+
 
 def measure(scan: Scan, ignore: int | None, channels: Sequence[str] | None) -> CaseFacts:
-    voxels = with_air(scan.image, channels).data
+    volume = with_air(scan.image, channels)
     orientation = Orientation.of(scan.image.affine)
-    image = orientation.apply(voxels)
-    crop = crop_box(image)
+    image = orientation.apply(volume.data)
+    crop, traits = crop_box(image), Traits.of(volume)
     facts = CaseFacts(
         stamp=scan.stamp,
+        content=scan.content,
         digest=image_digest(scan.image),
         shape=box_shape(crop),
         cropped_share=math.prod(box_shape(crop)) / image[0].size,
         spacing_mm=orientation.permute([tidy_mm(mm) for mm in scan.image.spacing_mm]),
-        ranges=tuple((float(c.min()), float(c.max())) for c in voxels),
+        ranges=tuple(zip(traits.lowest, traits.highest, strict=True)),
+        traits=traits,
     )
     if scan.label is None:
         return facts

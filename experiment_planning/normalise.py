@@ -13,6 +13,8 @@ from autoseg.volumes.volume import Volume
 
 AIR_HU = -1024.0  # scanners pad the corners with anything below it
 AIR_BELOW_HU = -500
+FAT_BELOW_HU = -50
+BYTE_MAX = 255
 CT = "CT"
 HOTTEST_SUV = 500.0  # no tissue reaches it; in Bq/ml, any with uptake is above it
 SMALLEST_DIVISOR = 1e-8

@@ -1,6 +1,7 @@
 """A planned data set, as training needs it: checked, and with any edits in effect."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from autoseg.experiment_planning.fingerprint import (
 from autoseg.experiment_planning.patients import with_patients
 from autoseg.experiment_planning.plan import Configuration, Plan
 from autoseg.experiment_planning.plan_file import OPTIONS, PLANS, baseline, read_plan, settle
+from autoseg.experiment_planning.ranges import Ranges
 from autoseg.experiment_planning.sizing import Sizer
 from autoseg.experiment_planning.splits import (
     SPLITS,
@@ -58,6 +60,11 @@ class Planned:
             for cases, facts in groups
             if case.name in cases and cases[case.name].images == case.images
         )
+
+    def ranges(self) -> Ranges:
+        """Of all folds, as the plan is, so that no fold's model refuses a scan of another."""
+        cases = (*self.fingerprint.cases.values(), *self.fingerprint.unlabelled.values())
+        return Ranges.of([facts.traits for facts in cases])
 
     def median_shape(self, spacing_mm: Sequence[float | None]) -> tuple[int, ...]:
         """Of the labelled cases, resampled and transposed."""
@@ -104,14 +111,15 @@ def load_planned(dataset: str | int | Path, root: Path | str | None = None) -> P
     splits = read_splits(folder / SPLITS)
     faults: list[str] = []
     data = load_dataset(raw, faults)
-    faults += split_faults(splits, data, folder / SPLITS, complete=not faults)
+    faults += split_faults(splits, data, folder / SPLITS, not faults, patients_found=False)
     stored = read_fingerprint(folder)
     with Workers(declared_channels(data), shared=False) as workers:
         fingerprint = survey(data, stored, workers, faults)
     check_source(workspace, raw, stored, fingerprint)
     _check_voxel_sizes(data, stored, fingerprint)
     if fingerprint != stored:
-        with locked(folder, wait=True):
+        # It only saves time, so a read-only folder does without.
+        with suppress(OSError), locked(folder, wait=True):
             write_fingerprint(folder, fingerprint)
     fingerprint = fingerprint.as_declared(data)
     raise_faults(faults + dataset_faults(data, fingerprint))

@@ -9,13 +9,11 @@ import numpy as np
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError
 from autoseg.experiment_planning.normalise import (
-    AIR_HU,
     Ramp,
     body_mask,
     fit_masked,
     fit_ramp,
     is_beyond_suv,
-    lacks_hounsfield,
     with_air,
 )
 from autoseg.experiment_planning.plan import Preprocessing, dimensions
@@ -98,10 +96,9 @@ def size_fault(source: object, shape: Sequence[int], spacing: Sequence[float | N
 
 def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     """Work out the geometry, and refuse a scan that does not suit `preprocessing`."""
-    _check_channels(volume, preprocessing)
     turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
     orientation = turn.then(preprocessing.transpose)
-    image = orientation.apply(_with_air(volume, preprocessing).data)
+    image = orientation.apply(input_voxels(volume, preprocessing))
     # nnU-Net does not round, and the last digit can decide a resampled size.
     rounded = float if preprocessing.imported else tidy_mm
     before = orientation.permute([rounded(mm) for mm in volume.spacing_mm])
@@ -112,8 +109,11 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     return placement
 
 
-def _with_air(volume: Volume, preprocessing: Preprocessing) -> Volume:
-    return with_air(volume, [channel.name for channel in preprocessing.channels])
+def input_voxels(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
+    """The stored array with the values that are checked, cropped and normalised."""
+    _check_channels(volume, preprocessing)
+    volume = with_air(volume, [channel.name for channel in preprocessing.channels])
+    return _in_trained_units(volume, preprocessing)
 
 
 def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
@@ -123,14 +123,6 @@ def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
             f"{source} has {len(volume.data)} channels, but the model takes {len(channels)}: "
             f"{', '.join(channel.name for channel in channels)}. Give it those, in that order."
         )
-    for scan, channel in zip(volume.data, channels, strict=True):
-        # One slice nearly always settles it.
-        if channel.hounsfield and all(lacks_hounsfield(part.min()) for part in (scan[0], scan)):
-            raise InputError(
-                f"{source}: channel {channel.name} ranges from {scan.min():g} to {scan.max():g}, "
-                f"but the model was trained on Hounsfield units, in which air is about {AIR_HU:g}. "
-                "Give it the scan in HU, before any windowing."
-            )
 
 
 def preprocess(
@@ -150,7 +142,7 @@ def preprocess(
     return image, placement
 
 
-def in_trained_units(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
+def _in_trained_units(volume: Volume, preprocessing: Preprocessing) -> np.ndarray:
     """DICOM PET is read as SUV, but a model that learnt from Bq/ml gets the stored values."""
     factors = [
         factor if is_beyond_suv(channel) else 1
@@ -168,8 +160,7 @@ def preprocessed_slabs(
     to_device: ToDevice | None = None,
 ) -> Iterator[Array]:
     """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
-    volume, channels = _with_air(volume, preprocessing), preprocessing.channels
-    image = placement.cut(in_trained_units(volume, preprocessing))
+    image, channels = placement.cut(input_voxels(volume, preprocessing)), preprocessing.channels
     masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
     body = body_mask(image) if any(masked) else None
     for scan, channel, inside in zip(image, channels, masked, strict=True):

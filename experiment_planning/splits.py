@@ -136,7 +136,9 @@ def _split(dataset: Dataset, val: Sequence[str], test: Sequence[str] = ()) -> Sp
     return Split(tuple(sorted(train)), tuple(sorted(val)), tuple(sorted(test)))
 
 
-def split_faults(splits: Splits, dataset: Dataset, source: Path, complete: bool) -> list[str]:
+def split_faults(
+    splits: Splits, dataset: Dataset, source: Path, complete: bool, patients_found: bool = True
+) -> list[str]:
     """Unless the data set is `complete`, a name it lacks may be a case left out for a fault."""
     faults = []
     named = {name for split in splits for names in vars(split).values() for name in names}
@@ -145,7 +147,9 @@ def split_faults(splits: Splits, dataset: Dataset, source: Path, complete: bool)
             f"{source} names {some(unknown)}, which {dataset.folder} does not have among its "
             "labelled cases. Correct the names, or plan again."
         )
-    several = len({dataset.patients.get(name, name) for name in dataset.train}) > 1
+    several = (
+        patients_found and len({dataset.patients.get(name, name) for name in dataset.train}) > 1
+    )
     for fold, split in enumerate(splits):
         where = f"{source}: in fold {fold},"
         for key, names in vars(split).items():

@@ -307,8 +307,10 @@ def test_pictures_from_planning_to_masks(tmp_path):
 
 
 @pytest.mark.parametrize("fold", [0, "cv"])
-def test_one_case_trains_with_none_held_out(tmp_path, fold):
-    make_dataset(tmp_path, cases=1, shape=(12, 24, 16))
+@pytest.mark.parametrize("scans", [1, 2])
+def test_one_patient_trains_with_none_held_out(tmp_path, fold, scans):
+    for path in list(make_dataset(tmp_path, cases=scans, shape=(12, 24, 16)).glob("*/case_*")):
+        path.rename(path.with_name(path.name.replace("case_", "patient001_frame")))
     autoseg.plan_and_preprocess(1, root=tmp_path)
     trained = train(tmp_path, fold=fold, steps=1)
     assert trained.describe() == "Fold 0: no cases were held out."
