@@ -9,7 +9,7 @@ from torch import nn
 from autoseg.datasets.labels import Labels, Structure
 from autoseg.networks.base import Network
 from autoseg.trainers.data.batches import Batch
-from autoseg.trainers.data.mixing import paste, pseudo_labels
+from autoseg.trainers.data.mixing import paste, sure_labels
 from autoseg.trainers.losses import Loss, Target, shrink
 from autoseg.trainers.optimisers import Muon, orthogonalise
 from autoseg.trainers.teacher import Teacher, consistency_ramp
@@ -143,9 +143,9 @@ def test_pasting_keeps_each_voxel_with_its_own_target(flat, box):
 @pytest.mark.parametrize(
     ("regions", "last"), [(False, [0.95, 0.02, 0.03]), (True, [0.95, 0.99, 0.01])]
 )
-def test_pseudo_labels_by_hand(regions, last):
+def test_sure_labels_by_hand(regions, last):
     voxels = torch.tensor([[0.02, 0.95, 0.03], [0.06, 0.88, 0.06], last])
-    shares, known = pseudo_labels(voxels.T.reshape(1, 3, 1, 1, 3), regions)
+    shares, known = sure_labels(voxels.T.reshape(1, 3, 1, 1, 3), regions)
     assert known.flatten().tolist() == [1, 0, 1]
     assert shares.flatten(2)[0].T.tolist() == [[0, 1, 0], [0, 0, 0], [1, regions, 0]]
 

@@ -28,7 +28,8 @@ class Target(NamedTuple):
             return self
 
         def pool(values: Tensor) -> Tensor:
-            means = functional.avg_pool3d(values, cell)
+            # CUDA would make this copy itself, unseen by the measure of a step's memory.
+            means = functional.avg_pool3d(values.contiguous(), cell)
             return means if means.shape[2:] == shape else functional.interpolate(means, shape)
 
         return Target(pool(self.shares), None if self.known is None else pool(self.known))

@@ -9,7 +9,7 @@ BOX_SHARE = 2 / 3  # of the patch, along each axis
 SURE = 0.9
 
 
-def pseudo_labels(probabilities: Tensor, regions: bool) -> Target:
+def sure_labels(probabilities: Tensor, regions: bool) -> Target:
     """A teacher's decisions where it is sure of them. Other voxels count as not drawn."""
     if regions:
         certainty = torch.maximum(probabilities, 1 - probabilities).amin(1, keepdim=True)

@@ -17,7 +17,7 @@ from autoseg.trainers.base import Student, Trainer
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.data.intensities import Blur, Gamma, LowResolution, Shading
-from autoseg.trainers.data.mixing import paste, pseudo_labels
+from autoseg.trainers.data.mixing import paste, sure_labels
 from autoseg.trainers.losses import Loss, Target, halving, probabilities
 from autoseg.trainers.methods import auto_sizing as sizing
 from autoseg.trainers.optimisers import Muon
@@ -32,6 +32,7 @@ SMALL_PARAMETER_BOOST = 8  # the head and the norms must travel far before a rar
 TEACHER_FROM_PASSES = 100
 ALL_FLIPS_FROM_PASSES = 50
 ALL_FLIPS_BELOW_CASES = 100
+SHARPENING = 4  # of the teacher's logits
 LEFT_RIGHT = 2  # among the canonical axes
 TILE_VOXELS, TILE_LOGITS = 2**22, 2**26
 
@@ -186,12 +187,22 @@ class AutoTrainer(Trainer[AutoSettings]):
         if teacher is None or batch.unlabelled is None:
             return super().step(student, None, batch, done)
         seen = batch.unlabelled if batch.unvaried is None else batch.unvaried
-        guessed = pseudo_labels(
-            probabilities(teacher(seen)[0], self.labels), self.labels.has_regions
+        image, target = paste(
+            batch.image,
+            self.loss.target(batch.label),
+            batch.unlabelled,
+            self._guess(teacher, seen),
+            self.flat,
         )
-        drawn = self.loss.target(batch.label)
-        image, target = paste(batch.image, drawn, batch.unlabelled, guessed, self.flat)
         return {"loss": self._against(student(image), target)}
+
+    def _guess(self, teacher: Teacher, image: Tensor) -> Target:
+        """Leaving out unsure voxels was measured on thick slices. On small structures in 3D,
+        where they are the borders, it costs all that the unlabelled scans add."""
+        logits = teacher(image)[0]
+        if self.flat:
+            return sure_labels(probabilities(logits, self.labels), self.labels.has_regions)
+        return Target(probabilities(SHARPENING * logits, self.labels), None)
 
     def head_weights(self, heads: int) -> Sequence[float]:
         return halving(heads)
