@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from autoseg.device import Hardware, is_out_of_memory
 from autoseg.errors import InputError
 from autoseg.inference.folder import Model
+from autoseg.networks.base import is_built_in, memory_format, move_to
 from autoseg.networks.fold import fold_norms, fold_ups
 
 CPU_BATCH_VOXELS = 2**17  # small tiles share a call's overhead; more only spills out of the cache
@@ -25,6 +26,7 @@ class Runner:
             hardware = hardware.for_imported_weights()
         self.card, self.hardware = model.card, hardware
         self.networks = [_prepare(network, hardware) for network in model.networks]
+        self._formats = {network: memory_format(network) for network in self.networks}
 
     def batch_size(self, tile: tuple[int, ...]) -> int:
         fastest = CPU_BATCH_VOXELS if self.hardware.device.type == "cpu" else GPU_BATCH_VOXELS
@@ -39,7 +41,7 @@ class Runner:
 
     def __call__(self, tiles: Tensor, mirror: bool) -> Tensor:
         """(B, C, d, h, w) on any device -> (B, outputs, d, h, w) on the networks' device."""
-        tiles = tiles.to(self.hardware.device, memory_format=torch.channels_last_3d)
+        tiles = tiles.to(self.hardware.device)
         passes = list(itertools.product(self.flips(mirror), self.networks))
         first = self._forward(self.networks[0], tiles)
         if len(passes) == 1:
@@ -66,7 +68,8 @@ class Runner:
     def _forward(self, network: nn.Module, tiles: Tensor) -> Tensor:
         try:
             with self.hardware.autocast():
-                logits = network(tiles)
+                # A copy, since a plug-in may write to its input.
+                logits = network(tiles.clone(memory_format=self._formats[network]))
         except (RuntimeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
@@ -88,9 +91,9 @@ def _prepare(network: nn.Module, hardware: Hardware) -> nn.Module:
     fold_norms(network)
     if hardware.device.type == "cpu":  # where the gain is measured
         fold_ups(network)
-    network.to(hardware.device)
-    for module in network.modules():
+    move_to(network, hardware.device)
+    for module in network.modules() if is_built_in(network) else ():
         # Autocast would cast these at every call. Norms stay in float32.
         if isinstance(module, nn.Conv3d | nn.ConvTranspose3d):
-            module.to(dtype=hardware.dtype, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+            module.to(hardware.dtype)
     return network

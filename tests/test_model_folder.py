@@ -81,6 +81,7 @@ def test_a_card_that_makes_no_sense_is_refused(folder, key, value, message):
     edit_json(folder / "model.json", key, value)
     with pytest.raises(InputError, match=message):
         segment(load_model(folder))
+    assert torch.is_grad_enabled()
 
 
 def test_broken_or_pickled_weights_are_refused_unrun(folder, tmp_path):

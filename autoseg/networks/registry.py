@@ -1,6 +1,9 @@
 """Networks by name: autoseg's own, and those in the entry point group autoseg.networks."""
 
 from importlib.metadata import EntryPoint, entry_points
+from types import MethodType
+
+import torch
 
 from autoseg.errors import InputError
 from autoseg.networks.base import Network, NetworkSpec
@@ -33,9 +36,24 @@ def build_network(spec: NetworkSpec) -> Network:
         )
     build = known[spec.name].load()
     try:
-        return build(**spec.arguments)
+        with torch.no_grad():  # or a weight that is derived, as by weight_norm, cannot be copied
+            network = build(**spec.arguments)
     except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
         raise InputError(
             f"The network {spec.name} cannot be built from {spec.arguments}: {error}. "
             "Correct the settings, or the model's model.json."
         ) from error
+    if not hasattr(network, "forward_scales"):  # a plain torch module has one head
+        network.forward_scales = MethodType(Network.forward_scales, network)
+    return network
+
+
+def sketch_network(spec: NetworkSpec) -> Network:
+    """On the meta device, where weights have shapes but take no memory."""
+    try:
+        with torch.device("meta"):
+            return build_network(spec)
+    except InputError:
+        if spec.name in MODULES:
+            raise
+    return build_network(spec).to("meta")  # this plug-in needs the values of what it computes
