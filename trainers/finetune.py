@@ -5,8 +5,6 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from autoseg.datasets.cases import some
 from autoseg.errors import InputError
 from autoseg.experiment_planning.plan import Configuration
@@ -14,7 +12,7 @@ from autoseg.inference import nnunet
 from autoseg.inference.card import ModelCard
 from autoseg.inference.folder import load_model
 from autoseg.networks.base import Network, NetworkSpec
-from autoseg.networks.registry import build_network
+from autoseg.networks.registry import sketch_network
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.roles import Roles
 
@@ -85,8 +83,7 @@ class Parent:
         if card.labels != self.card.labels:
             wider = card.network.arguments | {"out_channels": card.labels.outputs + 1}
             wider |= {"binary": False} if "binary" in wider else {}
-            with torch.device("meta"):
-                other = build_network(NetworkSpec(card.network.name, wider)).state_dict()
+            other = sketch_network(NetworkSpec(card.network.name, wider)).state_dict()
             fresh = network.state_dict()
             state |= {key: value for key, value in fresh.items() if other[key].shape != value.shape}
         network.load_state_dict(state)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoseg.networks.base import Network
+from autoseg.networks.base import Network, memory_format
 
 
 class Scales(nn.Module):
@@ -15,10 +15,10 @@ class Scales(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.format = network, memory_format(network)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        return self.network.forward_scales(x)
+        return self.network.forward_scales(x.clone(memory_format=self.format))
 
 
 class Teacher:

@@ -44,10 +44,11 @@ class _HostSyncBatchNorm(_BatchNorm):
 
 
 def share_batch_norms(network: nn.Module, device: torch.device) -> None:
-    """In place; the weights and their names stay as they are."""
-    if device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(network)
-        return
-    for module in network.modules():
-        if isinstance(module, nn.BatchNorm3d):
+    """In place; the weights and their names stay as they are. So do subclasses, which do more."""
+    for name, module in list(network.named_modules(remove_duplicate=False)):
+        if type(module) not in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+            continue
+        if device.type == "cuda":
+            network.set_submodule(name, nn.SyncBatchNorm.convert_sync_batchnorm(module))
+        else:
             module.__class__ = _HostSyncBatchNorm  # type: ignore[assignment]

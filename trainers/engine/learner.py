@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from autoseg import ranks
 from autoseg.device import is_out_of_memory, send
 from autoseg.errors import InputError
-from autoseg.networks.base import Network
+from autoseg.networks.base import Network, move_to
 from autoseg.progress import log
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.data.batches import Batch
@@ -29,7 +29,7 @@ class Learner:
         device = self.hardware.device
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True  # every step has the same shapes
-        network.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        move_to(network, device)
         self.network = network.train()
         decay = trainer.teacher_decay()
         self.teacher = None if decay is None else Teacher(network, decay)
@@ -159,7 +159,7 @@ class Learner:
     def _held_out_loss(self, batch: Batch) -> float:
         self.network.eval()
         with self.hardware.autocast():
-            heads = self.network.forward_scales(batch.image)
+            heads = Scales(self.network)(batch.image)
             loss = self.trainer.supervised_loss(heads, batch.label)
         self.network.train()
         return float(loss)

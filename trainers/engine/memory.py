@@ -19,7 +19,7 @@ from autoseg.device import Hardware
 from autoseg.experiment_planning.plan import Configuration
 from autoseg.experiment_planning.topology import divisors
 from autoseg.networks.base import NetworkSpec
-from autoseg.networks.registry import build_network
+from autoseg.networks.registry import sketch_network
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.teacher import Teacher
@@ -64,8 +64,7 @@ class StepMemory:
         self.trainer = copy.copy(trainer)
         self.trainer.task = replace(trainer.task, hardware=Hardware(META, torch.float32))
         vars(self.trainer).pop("loss", None)  # made anew, on the meta device
-        with META:
-            self.network = build_network(spec)
+        self.network = sketch_network(spec)
         self.weights = WEIGHT_BYTES * sum(p.numel() for p in self.network.parameters())
         for layer in self.network.modules():  # as autocast would, which does not work there
             if isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose3d | nn.Linear | nn.PReLU):
