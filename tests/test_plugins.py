@@ -67,6 +67,7 @@ LAYERS = {
     "norm with activation": lambda: [NormAndActivation(4)],
     "standardised kernel": lambda: [StandardisedConv(4, 4, 1), nn.BatchNorm3d(4)],
     "shared convolution": used_twice,
+    "lazy": lambda: [nn.LazyConv3d(4, 1), nn.LazyBatchNorm3d()],
     "view": lambda: [Viewing()],
     "full precision": lambda: [InFullPrecision(4, 4, 1)],
     "fixed features": lambda: [FixedFeatures()],

@@ -2,13 +2,16 @@
 
 from importlib.metadata import EntryPoint, entry_points
 from types import MethodType
+from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from autoseg.errors import InputError
 from autoseg.networks.base import Network, NetworkSpec
 
 GROUP = "autoseg.networks"
+LAZY_PATCH = (32, 64, 64)  # lazy layers get their weights from a first input
 MODULES = {
     "QuickUNet": "quick",
     "MDACNN": "mda",
@@ -37,14 +40,20 @@ def build_network(spec: NetworkSpec) -> Network:
     build = known[spec.name].load()
     try:
         with torch.no_grad():  # or a weight that is derived, as by weight_norm, cannot be copied
-            network = build(**spec.arguments)
+            return _completed(build(**spec.arguments), spec)
     except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
         raise InputError(
             f"The network {spec.name} cannot be built from {spec.arguments}: {error}. "
             "Correct the settings, or the model's model.json."
         ) from error
+
+
+def _completed(network: Any, spec: NetworkSpec) -> Any:
     if not hasattr(network, "forward_scales"):  # a plain torch module has one head
         network.forward_scales = MethodType(Network.forward_scales, network)
+    if any(map(is_lazy, network.state_dict(keep_vars=True).values())):
+        network.eval().forward_scales(torch.zeros(1, spec.arguments["in_channels"], *LAZY_PATCH))
+        network.train()
     return network
 
 
