@@ -50,7 +50,8 @@ def from_image(image: sitk.Image, source: Path | None = None) -> Volume:
     if image.GetNumberOfComponentsPerPixel() > 1 and data.ndim > rank:
         data = np.moveaxis(data, -1, 0)
     x, y, z = (*image.GetSize(), 1)[:3]
-    volume = Volume(data.reshape(-1, z, y, x), LPS @ affine @ REVERSE, source, header=rank)
+    data, stated = data.reshape(-1, z, y, x), (*image.GetSpacing(), 1.0)[2::-1]
+    volume = Volume(data, LPS @ affine @ REVERSE, source, header=rank, itk_spacing=stated)
     check_affine(affine, volume.name, "direction, spacing or origin")
     return volume
 

@@ -20,6 +20,7 @@ class Volume:
     affine: np.ndarray  # (4, 4), array index (z, y, x, 1) -> RAS+ position in mm
     source: Path | None = None  # the file, for messages
     header: Any = None  # what the reader kept, so that a mask gets the same header
+    itk_spacing: tuple[float, ...] = ()  # (z, y, x) to the last bit, which a tilted affine loses
 
     @property
     def name(self) -> str:
