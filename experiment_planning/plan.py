@@ -69,7 +69,9 @@ class Preprocessing(Record):
     transpose: tuple[Axis, Axis, Axis]
     spacing_mm: Spacing
     reorient: bool = True  # False for nnU-Net models that read scans in their stored orientation
-    imported: bool = False  # follow nnU-Net to the letter: no floor under CT, no rounded spacings
+    # For weights from nnU-Net: no floor under CT, no rounded spacings. In nnU-Net's own models it
+    # is the name of their reader, and voxel sizes and resampling are nnU-Net's to the letter.
+    imported: bool | str = False
 
     def __post_init__(self) -> None:
         _check_transpose(self.transpose)

@@ -57,7 +57,12 @@ class Parent:
         return replace(
             card,
             # Reoriented, because the plan's mirror axes mean nothing on scans as they were stored.
-            preprocessing=replace(own.preprocessing, channels=channels, reorient=True),
+            preprocessing=replace(
+                own.preprocessing,
+                channels=channels,
+                reorient=True,
+                imported=bool(own.preprocessing.imported),  # our reader takes nnU-Net's place
+            ),
             patch=own.patch,
             position_axis=own.position_axis,
             tile=own.tile,
