@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from nibabel.nifti1 import Nifti1Header
 
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError
@@ -20,6 +21,7 @@ from autoseg.experiment_planning.plan import Preprocessing, dimensions
 from autoseg.limits import MAX_VOXELS
 from autoseg.volumes.boxes import SLAB_VOXELS, Box, box_shape, crop_box, slabs
 from autoseg.volumes.label_maps import to_indices
+from autoseg.volumes.nifti_header import MM_PER_UNIT
 from autoseg.volumes.orientation import IDENTITY, Orientation
 from autoseg.volumes.resample import (
     Array,
@@ -36,6 +38,7 @@ from autoseg.volumes.volume import Volume
 ToDevice = Callable[[np.ndarray], Array]  # is given contiguous float32 arrays
 DEVICE_SLAB_VOXELS = 2**24
 SPLINE_SLAB = 16  # slices; thinner slabs would mostly redo their neighbours' work
+PICTURE_READER = "NaturalImage2DIO"  # nnU-Net's, to which every pixel has the size 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Placement:
     crop: Box
     spacing_before: tuple[float, ...]
     spacing_after: tuple[float, ...]
+    as_nnunet: bool = False
 
     @property
     def cropped_shape(self) -> tuple[int, ...]:
@@ -58,6 +62,12 @@ class Placement:
 
     def orders(self, order: int) -> tuple[int, ...]:
         return axis_orders(self.spacing_before, self.spacing_after, order)
+
+    def orders_back(self, order: int) -> tuple[int, ...]:
+        """If both grids have thick slices, nnU-Net goes by those of the grid that it leaves."""
+        if self.as_nnunet:
+            return axis_orders(self.spacing_after, self.spacing_before, order)
+        return self.orders(order)
 
     def cut(self, array: np.ndarray) -> np.ndarray:
         """A view of (..., Z, Y, X) on the cropped grid."""
@@ -100,14 +110,29 @@ def place(volume: Volume, preprocessing: Preprocessing) -> Placement:
     turn = Orientation.of(volume.affine) if preprocessing.reorient else IDENTITY
     orientation = turn.then(preprocessing.transpose)
     image = orientation.apply(volume.data)
-    # nnU-Net does not round, and the last digit can decide a resampled size.
-    rounded = float if preprocessing.imported else tidy_mm
-    before = orientation.permute([rounded(mm) for mm in volume.spacing_mm])
+    before = orientation.permute(_voxel_sizes(volume, preprocessing.imported))
     after = spacing_after(before, preprocessing.spacing_mm)
-    placement = Placement(orientation, image.shape[1:], crop_box(image), before, after)
+    as_nnunet = isinstance(preprocessing.imported, str)
+    placement = Placement(orientation, image.shape[1:], crop_box(image), before, after, as_nnunet)
     if fault := size_fault(volume.name, placement.shape, after):
         raise InputError(fault)
     return placement
+
+
+def _voxel_sizes(volume: Volume, imported: bool | str) -> Sequence[float]:
+    """Along the stored axes. nnU-Net takes them unrounded from the header, not from the affine,
+    and their last digit can decide a resampled size, or whether slices count as thick."""
+    tidy = [tidy_mm(mm) for mm in volume.spacing_mm]
+    if isinstance(imported, bool):
+        return volume.spacing_mm.tolist() if imported else tidy
+    if imported == PICTURE_READER:
+        return 1.0, 1.0, 1.0
+    if not isinstance(header := volume.header, Nifti1Header):
+        return volume.itk_spacing or tidy
+    units = {} if imported.startswith("Nibabel") else MM_PER_UNIT  # only ITK converts them
+    scale = units.get(int(header["xyzt_units"]) & 7, 1)
+    pixdim = np.abs(header["pixdim"][3:0:-1], dtype=float) * scale
+    return np.where(np.isfinite(pixdim) & (pixdim > 0), pixdim, tidy).tolist()
 
 
 def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
@@ -128,9 +153,15 @@ def _check_channels(volume: Volume, preprocessing: Preprocessing) -> None:
 
 
 def preprocess(
-    volume: Volume, preprocessing: Preprocessing, to_device: ToDevice | None = None
+    volume: Volume,
+    preprocessing: Preprocessing,
+    to_device: ToDevice | None = None,
+    first_mask: np.ndarray | None = None,
 ) -> tuple[Array, Placement]:
-    """The float32 (C, D, H, W) network input: numpy, or a tensor wherever `to_device` puts it."""
+    """The float32 (C, D, H, W) network input: numpy, or a tensor wherever `to_device` puts it.
+
+    In a cascade, nnU-Net counts the foreground of the (Z, Y, X) `first_mask` as body.
+    """
     placement = place(volume, preprocessing)
     probe = np.zeros(1, np.float32)
     like = to_device(probe) if to_device else probe
@@ -138,7 +169,7 @@ def preprocess(
         (len(volume.data), *placement.shape), dtype=like.dtype, device=like.device
     )
     slices, done = image.reshape(-1, *placement.shape[1:]), 0
-    for slab in preprocessed_slabs(volume, preprocessing, placement, to_device):
+    for slab in preprocessed_slabs(volume, preprocessing, placement, to_device, first_mask):
         slices[done : done + len(slab)] = slab
         done += len(slab)
     return image, placement
@@ -149,16 +180,19 @@ def preprocessed_slabs(
     preprocessing: Preprocessing,
     placement: Placement,
     to_device: ToDevice | None = None,
+    first_mask: np.ndarray | None = None,
 ) -> Iterator[Array]:
     """The network input as (d, H, W) slabs, channel after channel, so memory stays small."""
     image, channels = placement.cut(volume.data), preprocessing.channels
     masked = [channel.masked and channel.scheme == "zscore" for channel in channels]
     body = body_mask(image) if any(masked) else None
+    if placement.as_nnunet and body is not None and first_mask is not None:
+        body |= placement.cut(first_mask) > 0
     for scan, channel, inside in zip(image, channels, masked, strict=True):
         if inside and body is not None:
             scan, ramp = fit_masked(scan, body)
         else:
-            ramp = fit_ramp(channel, scan, preprocessing.imported)
+            ramp = fit_ramp(channel, scan, bool(preprocessing.imported))
         yield from _channel_slabs(scan, ramp, placement, to_device or np.asarray)
 
 
@@ -201,3 +235,15 @@ def preprocess_labels(values: np.ndarray, labels: Labels, placement: Placement) 
     known = labels.values if labels.ignore is None else (*labels.values, labels.ignore)
     indices = to_indices(placement.cut(labels.as_declared(values)), known)
     return np.ascontiguousarray(resample_labels(indices, placement.shape, placement.orders(1)))
+
+
+def first_mask_channels(
+    mask: np.ndarray, volume: Volume, labels: Labels, placement: Placement
+) -> np.ndarray:
+    """A cascade's first (Z, Y, X) mask as (foreground values, D, H, W) on the network's grid."""
+    indices, count = to_indices(placement.cut(mask), labels.values), len(labels.values)
+    if placement.as_nnunet:  # to which what is outside the body is a label of its own
+        outside = ~body_mask(placement.cut(volume.data)) & (indices == 0)
+        indices = np.where(outside, np.array(count, np.min_scalar_type(count)), indices)
+    indices = resample_labels(indices, placement.shape, placement.orders(1))
+    return np.stack([indices == index for index in range(1, count)])

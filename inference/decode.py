@@ -18,7 +18,7 @@ PIECE_BYTES = 2**24
 def resample_slabs(slabs: Iterable[Tensor], placement: Placement) -> Iterator[tuple[slice, Tensor]]:
     """Yield (slices, their float32 logits) on the cropped grid, as soon as their sources exist."""
     depth, *plane = placement.cropped_shape
-    orders = placement.orders(1)
+    orders = placement.orders_back(1)
     sources = partial(band, placement.shape[0], depth, orders[0])
     needs = [sources(index, index + 1)[0].stop for index in range(depth)]  # slices received
     done = received = 0

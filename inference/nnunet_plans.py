@@ -6,12 +6,13 @@ from typing import Any
 
 from autoseg.errors import InputError
 from autoseg.experiment_planning.plan import Preprocessing
+from autoseg.experiment_planning.preprocess import PICTURE_READER
 from autoseg.records import parse
 
 REORIENTS = {
     "SimpleITKIO": False,
     "NibabelIO": False,
-    "NaturalImage2DIO": False,
+    PICTURE_READER: False,
     "SimpleITKIOWithReorient": True,
     "NibabelIOWithReorient": True,
 }
@@ -42,10 +43,11 @@ def read_configuration(plans: Any, name: str, source: Path) -> dict[str, Any]:
 def read_preprocessing(plans: Any, configuration: Any, dataset: Any, source: Path) -> Preprocessing:
     _one_of(["LabelManager"], plans.get("label_manager", "LabelManager"), "label_manager", source)
     _one_of(["DefaultPreprocessor"], configuration["preprocessor_name"], "preprocessor", source)
-    for kind, order in RESAMPLING_ORDERS.items():
+    first_mask = {"seg": 1} if configuration.get("previous_stage") else {}
+    for kind, order in (RESAMPLING_ORDERS | first_mask).items():
         key = f"resampling_fn_{kind}"
         _one_of(["resample_data_or_seg_to_shape"], configuration[key], key, source)
-        usual = {"is_seg": False, "order": order, "order_z": 0, "force_separate_z": None}
+        usual = {"is_seg": kind == "seg", "order": order, "order_z": 0, "force_separate_z": None}
         _one_of([usual], configuration[f"{key}_kwargs"], f"{key}_kwargs", source)
     reader = _one_of(REORIENTS, plans["image_reader_writer"], "image_reader_writer", source)
     names = dataset["channel_names" if "channel_names" in dataset else "modality"].values()
@@ -54,7 +56,7 @@ def read_preprocessing(plans: Any, configuration: Any, dataset: Any, source: Pat
         "transpose": plans["transpose_forward"],
         "spacing_mm": [None] * (3 - len(configuration["spacing"])) + configuration["spacing"],
         "reorient": REORIENTS[reader],
-        "imported": True,
+        "imported": reader,
     }
     return parse(Preprocessing, fields, source)
 

@@ -12,7 +12,11 @@ from skimage.transform import resize
 from autoseg.datasets.dataset import labels_by_value
 from autoseg.errors import InputError
 from autoseg.experiment_planning.plan import Channel, Preprocessing
-from autoseg.experiment_planning.preprocess import preprocess, preprocess_labels
+from autoseg.experiment_planning.preprocess import (
+    first_mask_channels,
+    preprocess,
+    preprocess_labels,
+)
 from autoseg.volumes.io import read_volume, write_like
 from autoseg.volumes.resample import axis_orders, resample_labels
 from autoseg.volumes.volume import Volume
@@ -155,3 +159,22 @@ def test_a_mask_taken_through_preprocessing_and_back_lands_where_it_began(seed, 
     shapes = sitk.LabelShapeStatisticsImageFilter()
     shapes.Execute(sitk.ReadImage(tmp_path / "back.nii"))
     np.testing.assert_allclose(np.multiply(shapes.GetCentroid(4), (-1, -1, 1)), expected, atol=0.15)
+
+
+def test_nnunets_cascade_counts_the_first_mask_as_body_and_the_outside_as_a_label():
+    rng, shape = np.random.default_rng(0), (13, 17, 19)
+    scan, mask = rng.normal(5, 1, (6, 7, 8)).astype(np.float32), rng.integers(0, 3, (6, 7, 8))
+    scan[:, :4, :4] = 0
+    volume, body = Volume(scan[None], np.eye(4)), (scan != 0) | (mask > 0)
+    spacing = tuple(np.divide(scan.shape, shape))
+    channels = (Channel("MR", "zscore", masked=True),)
+    preprocessing = Preprocessing(channels, (0, 1, 2), spacing, False, "SimpleITKIO")
+    image, placement = preprocess(volume, preprocessing, first_mask=mask)
+    normalised = body * (scan - scan[body].mean()) / scan[body].std()
+    np.testing.assert_allclose(image[0], resize(normalised, shape, 3, "edge"), atol=1e-4)
+
+    parts = [mask == 1, mask == 2, body & (mask == 0), ~body]
+    shares = np.stack([resize(part.astype(float), shape, 1, "edge") for part in parts])
+    clear = np.diff(np.sort(shares, 0)[-2:], axis=0)[0] > 1e-6
+    found = first_mask_channels(mask, volume, labels_by_value([1, 2]), placement)
+    assert (found == (shares == shares.max(0))[:2])[:, clear].all()
