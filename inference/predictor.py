@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autoseg.device import Hardware, choose_hardware, is_out_of_memory
 from autoseg.errors import InputError
-from autoseg.experiment_planning.preprocess import Placement, place, preprocess, preprocess_labels
+from autoseg.experiment_planning.preprocess import Placement, first_mask_channels, place, preprocess
 from autoseg.inference.card import Choices
 from autoseg.inference.decode import mask_dtype, resample_slabs, to_probabilities, to_values
 from autoseg.inference.model import Model, check_alike, merge_alike, vote
@@ -162,13 +162,12 @@ class _Member:
 
     def _input(self, volume: Volume, device: torch.device) -> tuple[Tensor, Placement]:
         to_device = partial(torch.as_tensor, device=device)
-        image, placement = preprocess(volume, self.card.preprocessing, to_device)
+        first = self.previous.segment(volume) if self.previous else None
+        image, placement = preprocess(volume, self.card.preprocessing, to_device, first)
         image = with_position(image, self.card.position_axis)
-        if self.previous is None:
+        if first is None:
             return image, placement
-        labels = self.card.labels
-        indices = preprocess_labels(self.previous.segment(volume), labels, placement)
-        one_hot = np.stack([indices == index for index in range(1, len(labels.values))])
+        one_hot = first_mask_channels(first, volume, self.card.labels, placement)
         return torch.cat([image, to_device(one_hot)]), placement
 
 
