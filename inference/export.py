@@ -41,7 +41,7 @@ def export(
     for file in (path, description):
         if file.exists() and not overwrite:
             raise InputError(f"{file} exists. Choose another name, or add --overwrite.")
-    if description.resolve().is_relative_to(Path(model).resolve()) and description.exists():
+    if description.parent.resolve().is_relative_to(Path(model).resolve()) and description.exists():
         raise InputError(f"{description} may be a part of the model. Choose another name.")
     with needs_extra("onnx"):
         import onnxscript  # noqa: F401  (torch's exporter runs on it)

@@ -1,5 +1,6 @@
 """Model folders: writing one, and reading one without trusting it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors.torch
@@ -15,7 +16,7 @@ from autoseg.inference.layout import (
     WEIGHTS,
     Folds,
     choose_folds,
-    inside,
+    ordinary,
     read_card,
 )
 from autoseg.inference.model import Model, merge_alike
@@ -48,7 +49,7 @@ def load_models(
     There are several results only if the folds differ in how they prepare a scan.
     `checkpoint` names the file in an nnU-Net fold.
     """
-    return _load(Path(folder), Path(folder), folds, checkpoint)
+    return _load(Path(folder), folds, checkpoint, first_stage=False)
 
 
 def load_model(folder: str | Path, folds: Folds = None) -> Model:
@@ -61,23 +62,30 @@ def load_model(folder: str | Path, folds: Folds = None) -> Model:
     return models[0]
 
 
-def _load(folder: Path, root: Path, folds: Folds, checkpoint: str | None) -> list[Model]:
+def _load(folder: Path, folds: Folds, checkpoint: str | None, first_stage: bool) -> list[Model]:
+    def with_previous(model: Model, source: Path, folds: Folds) -> Model:
+        if not model.card.cascade:
+            return model
+        if first_stage:
+            raise InputError(
+                f"{source} is a cascade within a cascade. Put the low-resolution model here."
+            )
+        return replace(model, previous=_load_previous(model, source, folds))
+
     if nnunet.is_model(folder):
-        models = merge_alike(nnunet.load(folder, root, folds, checkpoint))
-        return [_with_previous(model, folder, root, folds) for model in models]
+        models = merge_alike(nnunet.load(folder, folds, checkpoint, postprocess=not first_stage))
+        return [with_previous(model, folder, folds) for model in models]
     if checkpoint is not None:
         raise InputError(
             f"{folder} is no nnU-Net model, so it has no {checkpoint}. Leave out -chk."
         )
     chosen = choose_folds(folder, folds, CARD)
-    return merge_alike(
-        [_with_previous(_load_fold(fold, root), fold, root, None) for fold in chosen]
-    )
+    return merge_alike([with_previous(_load_fold(fold), fold, None) for fold in chosen])
 
 
-def _load_fold(folder: Path, root: Path) -> Model:
-    card = read_card(inside(folder, root))
-    path = inside(folder / WEIGHTS, root)
+def _load_fold(folder: Path) -> Model:
+    card = read_card(folder)
+    path = ordinary(folder / WEIGHTS)
     try:
         state = safetensors.torch.load_file(path)
     except SafetensorError as error:
@@ -87,17 +95,13 @@ def _load_fold(folder: Path, root: Path) -> Model:
     return Model(card, [restore_network(card.network, state, path)])
 
 
-def _with_previous(model: Model, folder: Path, root: Path, folds: Folds) -> Model:
-    if not model.card.cascade:
-        return model
-    if PREVIOUS_STAGE in folder.relative_to(root).parts:
-        raise InputError(
-            f"{folder} is a cascade within a cascade. Put the low-resolution model here."
-        )
-    if not (folder / PREVIOUS_STAGE).is_dir():
+def _load_previous(model: Model, folder: Path, folds: Folds) -> list[Model]:
+    source = folder / PREVIOUS_STAGE
+    if not source.is_dir() and nnunet.is_model(folder):
+        source = nnunet.first_stage(folder, model.card.provenance.configuration)
+    if not source.is_dir():
         raise InputError(
             f"{folder} is the second stage of a cascade. Copy the folder of its first stage "
             f"(3d_lowres) to {folder / PREVIOUS_STAGE}."
         )
-    previous = _load(inside(folder / PREVIOUS_STAGE, root), root, folds, None)
-    return Model(model.card, model.networks, previous)
+    return _load(source, folds, None, first_stage=True)

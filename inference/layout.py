@@ -1,5 +1,6 @@
 """Where the parts of a model folder lie. Nothing here needs a network to be built."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,19 +22,19 @@ Folds = Sequence[str | int] | None  # numbers or "all"; None for the default one
 
 
 def read_card(folder: str | Path) -> ModelCard:
-    return read_record(ModelCard, inside(Path(folder) / CARD, Path(folder)))
+    return read_record(ModelCard, ordinary(Path(folder) / CARD))
 
 
-def inside(path: Path, root: Path) -> Path:
-    """`path`, if it is an ordinary file or folder that no link takes out of `root`."""
-    if not (path.is_file() or path.is_dir()):
+def ordinary(path: Path) -> Path:
+    """`path`, if it is an ordinary file or a link to one. Reading a pipe would wait for ever."""
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{path} is a link to {path.readlink()}, which does not exist. Fetch the model's "
+            "files, or copy it again with `cp -rL`."
+        )
+    if not path.is_file():
         raise InputError(
             f"{path} is missing or is not an ordinary file. Get the whole model folder."
-        )
-    if not path.resolve().is_relative_to(root.resolve()):
-        raise InputError(
-            f"{path} is a link to {path.resolve()}, outside the model folder. If you trust it, "
-            "copy the folder with `cp -rL`."
         )
     return path
 
@@ -60,7 +61,8 @@ def default_folds(run: Path, marker: str = CARD) -> list[Path]:
 
 
 def _folds(run: Path, marker: str) -> list[Path]:
-    folders = (path.parent for path in run.glob(f"fold_*/{marker}"))
+    # A broken link counts, or a fold that was not fetched would drop out of the ensemble unsaid.
+    folders = (folder for folder in run.glob("fold_*") if os.path.lexists(folder / marker))
     return [folder for folder in folders if re.fullmatch("fold_([0-9]+|all)", folder.name)]
 
 
@@ -73,13 +75,13 @@ def choose_folds(folder: Path, folds: Folds, marker: str) -> list[Path]:
     """`folder` if it is one fold, else those named, else the default ones."""
     if not folder.is_dir():
         raise InputError(f"The model {folder} is not a folder. Name a run's folder or a fold's.")
-    if (folder / marker).exists():
-        if folds and {f"fold_{fold}" for fold in folds} != {folder.resolve().name}:
+    if os.path.lexists(folder / marker):
+        if any(f"fold_{fold}" not in (folder.name, folder.resolve().name) for fold in folds or ()):
             raise InputError(f"{folder} is one fold already. Leave out -f, or name its parent.")
         return [folder]
     named = [folder / f"fold_{fold}" for fold in dict.fromkeys(folds or ())]
     chosen = named or default_folds(folder, marker)
-    missing = [fold for fold in chosen if not (fold / marker).exists()]
+    missing = [fold for fold in chosen if not os.path.lexists(fold / marker)]
     if missing or not chosen:
         others = ", ".join(sorted(fold.name for fold in _folds(folder, marker))) or "none"
         raise InputError(

@@ -1,7 +1,7 @@
 """Model folders that nnU-Net v2 trained, read without nnU-Net and without running their pickles."""
 
+import os
 import pickle
-import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,21 +13,16 @@ import torch
 from autoseg.datasets.dataset import labels_from_json
 from autoseg.errors import InputError
 from autoseg.inference.card import ModelCard
-from autoseg.inference.layout import Folds, choose_folds, inside
+from autoseg.inference.layout import Folds, choose_folds, ordinary
 from autoseg.inference.model import Model
 from autoseg.inference.nnunet_plans import read_configuration, read_preprocessing
 from autoseg.inference.weights import Sketching, restore_network
 from autoseg.networks.nnunet_weights import from_nnunet
+from autoseg.progress import log
 from autoseg.records import parse, read_json
+from autoseg.volumes.folders import absolute
 
 FINAL_CHECKPOINT = "checkpoint_final.pth"
-# A trainer may build another network than its plans name, and the weights need not show it.
-# These variants change only the length, the augmentation, the loss or the optimiser.
-KNOWN_TRAINERS = re.compile(
-    r"nnUNetTrainer(_?(\d+ep(ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5(Seg)?(ord0)?|DASegOrd0"
-    r"|noDummy2DDA|warmup|CosAnneal|(Vanilla)?Ada[mn](\den\d)?|(Dice)?(CE|Top[kK]10)?Loss(LS01)?"
-    r"|noSmooth|NoDeepSupervision|probabilisticOversampling(_\d{3})?))*"
-)
 
 
 def is_model(folder: Path) -> bool:
@@ -41,8 +36,15 @@ def is_fold(folder: Path) -> bool:
     return named and is_model(folder) and not (folder / "plans.json").exists()
 
 
-def load(folder: Path, root: Path, folds: Folds, checkpoint: str | None) -> list[Model]:
-    """A model for each fold."""
+def first_stage(cascade: Path, configuration: str) -> Path:
+    """Where nnU-Net keeps it: beside the cascade, under the same trainer and plans."""
+    folder, source = absolute(cascade), cascade / "plans.json"
+    previous = read_configuration(read_json(source), configuration, source)["previous_stage"]
+    return folder.parent / f"{folder.name.rpartition('__')[0]}__{previous}"
+
+
+def load(folder: Path, folds: Folds, checkpoint: str | None, postprocess: bool) -> list[Model]:
+    """A model for each fold. A cascade's first stage passes on its mask without `postprocess`."""
     if is_fold(folder):
         raise InputError(
             f"{folder} is one fold of an nnU-Net model, whose plans lie beside it. Name the "
@@ -50,26 +52,23 @@ def load(folder: Path, root: Path, folds: Folds, checkpoint: str | None) -> list
         )
     name = Path(checkpoint or FINAL_CHECKPOINT).name
     chosen = choose_folds(folder, folds, name)
-    plans, dataset = (read_json(inside(folder / f"{n}.json", root)) for n in ("plans", "dataset"))
+    plans, dataset = (read_json(ordinary(folder / f"{n}.json")) for n in ("plans", "dataset"))
     try:
-        largest = _postprocessing(folder, root, chosen)
-        return [_load_fold(inside(f / name, root), folder, plans, dataset, largest) for f in chosen]
+        largest = _postprocessing(folder, chosen) if postprocess else []
+        models = [_load_fold(ordinary(f / name), folder, plans, dataset, largest) for f in chosen]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{folder} is not as nnU-Net v2 writes a model: {type(error).__name__} {error} in its "
             "plans.json, dataset.json or checkpoint. Get an intact copy of the model."
         ) from None
+    if (trainer := models[0].card.provenance.trainer) != "nnUNetTrainer":
+        # Another activation or kind of norm would not show in the weights.
+        log.info(f"Taking {trainer} to build the network of its plans, which its weights fit.")
+    return models
 
 
 def _load_fold(path: Path, folder: Path, plans: Any, dataset: Any, largest: list[Any]) -> Model:
     checkpoint = _read_checkpoint(path)
-    trainer = checkpoint["trainer_name"]
-    if len(trainer) > 100 or not KNOWN_TRAINERS.fullmatch(trainer):
-        raise InputError(
-            f"{path} was trained by {trainer}, which may build another network than its plans "
-            "describe. Only nnUNetTrainer and its variants that keep the network can be read; "
-            "predict with nnU-Net itself."
-        )
     name, source = checkpoint["init_args"]["configuration"], folder / "plans.json"
     configuration = read_configuration(plans, name, source)
     preprocessing = read_preprocessing(plans, configuration, dataset, source)
@@ -96,7 +95,7 @@ def _load_fold(path: Path, folder: Path, plans: Any, dataset: Any, largest: list
         "choices": {"mirror": bool(mirror_axes), "keep_largest": largest},
         "provenance": {
             "dataset": plans.get("dataset_name", ""),
-            "trainer": trainer,
+            "trainer": checkpoint["trainer_name"],
             "configuration": name,
             "fold": path.parent.name.removeprefix("fold_"),
         },
@@ -122,13 +121,13 @@ def _read_checkpoint(path: Path) -> Any:
         raise InputError(f"{path} is cut short or is no checkpoint. Get an intact copy.") from None
 
 
-def _postprocessing(folder: Path, root: Path, folds: Sequence[Path]) -> list[Any]:
+def _postprocessing(folder: Path, folds: Sequence[Path]) -> list[Any]:
     """What nnUNetv2_find_best_configuration chose for these folds, if it was run."""
     numbers = "_".join(fold.name.removeprefix("fold_") for fold in folds)
     path = folder / f"crossval_results_folds_{numbers}" / "postprocessing.json"
-    if not path.exists():
+    if not os.path.lexists(path):
         return []
-    steps = read_json(inside(path, root))
+    steps = read_json(ordinary(path))
     if set(steps["postprocessing_fns"]) - {"remove_all_but_largest_component_from_segmentation"}:
         raise InputError(f"{path} names a step that autoseg lacks. Remove the file to do without.")
     groups = (step["labels_or_regions"] for step in steps["postprocessing_kwargs"])

@@ -94,11 +94,17 @@ def test_broken_or_pickled_weights_are_refused_unrun(folder, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["fold_0/weights.safetensors", "fold_0/model.json", "fold_0"])
-def test_no_link_leads_out_of_a_model_folder(folder, tmp_path, part):
+def test_a_link_out_of_a_model_folder_is_followed(folder, tmp_path, part):
     link = folder.parent / part
     link.symlink_to(link.rename(tmp_path / "elsewhere"))
-    with pytest.raises(InputError, match="outside the model folder"):
-        load_model(folder.parent)
+    for models in (load_model(folder.parent), load_model(folder, [0])):
+        assert (segment(models) == voxels(STORED / "model_mask.nii.gz")).all()
+
+
+def test_an_export_does_not_replace_a_linked_card(folder, tmp_path, capsys):
+    (folder / "model.json").symlink_to((folder / "model.json").rename(tmp_path / "blob"))
+    assert export_command.main(["-m", str(folder), "-o", f"{folder}/model.onnx", "--overwrite"])
+    assert "a part of the model" in capsys.readouterr().err
 
 
 def test_a_link_to_the_whole_model_is_followed(folder, tmp_path):
