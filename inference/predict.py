@@ -26,6 +26,7 @@ from autoseg.inference.pipeline import run_cases
 from autoseg.inference.predictor import Predictor
 from autoseg.inference.receipts import Origin, Receipts
 from autoseg.inference.selection import Selection, select
+from autoseg.inference.stored_order import check_stored_order
 from autoseg.progress import log
 from autoseg.records import digest
 from autoseg.volumes.io import read_channels, write_like
@@ -82,6 +83,7 @@ def predict(
     if not found:
         raise_faults(misnamed)
     outputs = plan_outputs(Path(images), found, Path(output), dicom_seg)
+    check_stored_order(loaded, found)
     options = mirror, postprocessing, str(predictor)
     made_by = digest([__version__, [identity(model) for model in loaded], options])
     trained_on = frozenset().union(*(model.card.provenance.trained_on for model in loaded))
