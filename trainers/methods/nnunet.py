@@ -22,6 +22,7 @@ class nnUNetSettings(Settings):
     rate: Positive = 0.01
     foreground: Share = 0.33
     residual: bool = False  # the residual encoder, with the patch and batch that suit it
+    mirror: bool | None = None  # false: never, in training or prediction
     width: Size = 32  # of the first level; it doubles up to 10 times this, in 2D up to 16 times
 
 
@@ -63,6 +64,9 @@ class nnUNetTrainer(Trainer[nnUNetSettings]):
         """Whole places of the batch: one of two at batch 2."""
         batch = self.configuration.batch
         return 1 - round(batch * (1 - self.settings.foreground)) / batch
+
+    def mirror_axes(self) -> Sequence[int]:
+        return () if self.settings.mirror is False else super().mirror_axes()
 
     def head_weights(self, heads: int) -> Sequence[float]:
         return halving(heads)
