@@ -127,7 +127,10 @@ class _Job:
 
     def wanted(self, plan: Plan) -> list[Preprocessing]:
         default = "3d" if "3d" in plan.configurations else next(iter(plan.configurations))
-        return [plan.preprocessing(plan.configuration(n)) for n in self.configurations or [default]]
+        names = self.configurations or [default]
+        # nnU-Net's command lines list 3d_lowres whether or not the scans are large enough for it.
+        names = [n for n in names if n != "3d_lowres" or n in plan.configurations] or names
+        return [plan.preprocessing(plan.configuration(name)) for name in names]
 
     def plan(self, faults: list[str]) -> Planned:
         """Decide everything, and write it only once all of it holds."""
