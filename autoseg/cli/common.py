@@ -26,6 +26,16 @@ class Parser(argparse.ArgumentParser):
         # What is left is a number joined to its one-letter flag, as in -d1.
         return super()._get_option_tuples(option_string) if option_string[2:].isdecimal() else []
 
+    def ignore(self, *flags: str, nargs: Any = 0) -> None:
+        """Accept flags of nnU-Net's that change no result here, each with `nargs` values."""
+        hidden = argparse.SUPPRESS
+        self.add_argument(*flags, action=_Ignore, nargs=nargs, default=hidden, help=hidden)
+
+
+class _Ignore(argparse.Action):
+    def __call__(self, *_: Any, **__: Any) -> None:
+        pass
+
 
 def add_root(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--root", help="the workspace (default: AUTOSEG_ROOT, else this folder)")

@@ -14,12 +14,20 @@ def main(argv: Arguments) -> None:
     add("dataset", help="its number, name or folder")
     add("--methods", nargs="+", default=(), metavar="RUN", help="such as Auto_3d (default: all)")
     add("--on", metavar="DATASET", help="score the methods on another data set; records nothing")
-    add("--quick", action="store_true", help="try no ensembles: record the best single run")
+    add("--quick", "--disable_ensembling", action="store_true", help="record the best single run")
+    for flag in ("-c", "-tr", "-p"):
+        add(flag, nargs="+", default=(), metavar="NAME", help="chooses runs, as in nnU-Net")
+    parser.ignore("-np", nargs=1)
+    parser.ignore("--no_overwrite")
     add_device(parser)
     add_root(parser)
-    args = parser.parse_args(argv)
+    options = vars(parser.parse_args(argv))
 
+    from autoseg.cli.nnunet import find_runs
     from autoseg.inference.comparison import compare
 
-    comparison = compare(**vars(args))
+    if any(words := [options.pop(key) for key in ("c", "tr", "p")]):
+        runs = find_runs(options["root"], options["dataset"], *words)
+        options["methods"] = [*options["methods"], *(run.name for run in runs)]
+    comparison = compare(**options)
     print(f"{comparison}\n\nTables and figures: {comparison.page}")

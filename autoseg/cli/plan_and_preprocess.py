@@ -2,6 +2,13 @@
 
 from autoseg.cli.common import Arguments, Parser, add_root, command
 
+PLANNERS_GB = {
+    "ExperimentPlanner": None,
+    "nnUNetPlannerResEncM": 8,
+    "nnUNetPlannerResEncL": 24,
+    "nnUNetPlannerResEncXL": 40,
+}
+
 
 @command
 def main(argv: Arguments) -> None:
@@ -29,6 +36,9 @@ def main(argv: Arguments) -> None:
         help="the memory of the card to plan for (default: 8)",
     )
     parser.add_argument(
+        "-pl", choices=PLANNERS_GB, metavar="PLANNER", help="as in nnU-Net; it sets the --memory"
+    )
+    parser.add_argument(
         "--preset", metavar="p20|mosmed|vestibule", help="a paper's window, patch and protocol"
     )
     parser.add_argument(
@@ -36,9 +46,9 @@ def main(argv: Arguments) -> None:
         action="store_true",
         help="plan afresh: discard edits, and change the folds even under trained models",
     )
-    parser.add_argument(
-        "--verify_dataset_integrity", action="store_true", help="nnU-Net's flag; always on here"
-    )
+    # Data is always checked, and a changed case read again. So --clean must not discard edits.
+    parser.ignore("--verify_dataset_integrity", "--clean", "--no_pp", "--verbose", "--no_pbar")
+    parser.ignore("-np", "-npfp", nargs="+")
     add_root(parser)
     args = parser.parse_args(argv)
 
@@ -49,7 +59,7 @@ def main(argv: Arguments) -> None:
             dataset,
             root=args.root,
             folds=args.folds,
-            memory_gb=args.memory,
+            memory_gb=PLANNERS_GB.get(args.pl) if args.memory is None else args.memory,
             preset=args.preset,
             configurations=args.configurations,
             overwrite=args.overwrite,

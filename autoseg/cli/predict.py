@@ -28,6 +28,7 @@ def _parser() -> Parser:
     add("-d", "--dataset", help="number or name")
     add("-c", "--configuration", help="3d, 2d, 3d_lowres or 3d_cascade")
     add("-tr", "--trainer", help="such as Auto or DM2T")
+    add("-p", dest="plans", help="with -d and -c, as in nnU-Net; nnUNet_results is searched too")
     add("--name", help="the --name that the run was trained with")
     add("-f", "--folds", nargs="+", help="numbers, or all (default: every fold but short trials)")
     add("-chk", dest="checkpoint", help="of an nnU-Net model (default: checkpoint_final.pth)")
@@ -47,9 +48,10 @@ def _parser() -> Parser:
     add("--overwrite", action="store_true", help="replace finished masks and files of your own")
 
     # nnU-Net's scripts pass these. Here a command always carries on, and sets its own workers.
-    parser.add_argument("--continue_prediction", "--c", "--disable_progress_bar", "--verbose",
-                        dest="unused", action="store_true", help=argparse.SUPPRESS)  # fmt: skip
-    parser.add_argument("-npp", "-nps", dest="unused", help=argparse.SUPPRESS)
+    parser.ignore("--continue_prediction", "--c", "--disable_progress_bar", "--verbose")
+    parser.ignore("--not_on_device")  # sums move to the host when the device is full
+    parser.ignore("-npp", "-nps", nargs=1)
+    parser.add_argument("-prev_stage_predictions", dest="first_masks", help=argparse.SUPPRESS)
     add_device(parser)
     add_root(parser)
     return parser
@@ -61,8 +63,21 @@ def step_size(text: str) -> float:
 
 @command
 def main(argv: Arguments) -> None:
-    options = vars(_parser().parse_args(argv))
-    del options["unused"]
+    parser = _parser()
+    options = vars(parser.parse_args(argv))
+    plans, first_masks = options.pop("plans"), options.pop("first_masks")
+    named = options["dataset"] and options["configuration"]
+    as_in_nnunet = named and not (options["models"] or options["name"])
+    if plans and not as_in_nnunet:
+        parser.error("-p goes with -d and -c, and without -m and --name")
+    from autoseg.cli.nnunet import find_model
     from autoseg.inference.predict import predict
 
+    words = {key: options[key] for key in ("dataset", "configuration", "trainer")}
+    if as_in_nnunet and (
+        model := find_model(options["root"], **words, plans=plans, folds=options["folds"])
+    ):
+        options |= dict.fromkeys(words) | {"models": model}
+    if first_masks:
+        print(f"The masks in {first_masks} are not read: a cascade runs its own first stage.")
     predict(**options)
