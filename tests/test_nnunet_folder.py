@@ -42,7 +42,9 @@ def random_weights(dimensions, channels=1):
         }
     shapes[f"{next(iter(BLOCKS))}.conv.weight"] = (4, channels, *[3] * dimensions)
     generator = torch.Generator().manual_seed(0)
-    return {key: torch.randn(shape, generator=generator) for key, shape in shapes.items()}
+    weights = {key: torch.randn(shape, generator=generator) for key, shape in shapes.items()}
+    # Large biases would give one class nearly every voxel, and any two masks would agree.
+    return {key: value / 20 if key.endswith("bias") else value for key, value in weights.items()}
 
 
 def forward(weights, x):
