@@ -1,6 +1,6 @@
 """Runs in nnU-Net's own environment, without autoseg: makes a model, and records its answers.
 
-python peer_script.py DATASET PLANS CONFIGURATION STEPS [IMAGES OUTPUT]
+python peer_script.py DATASET PLANS CONFIGURATION STEPS [IMAGES OUTPUT [FIRST_STAGE_MASKS]]
 """
 
 import shutil
@@ -34,7 +34,7 @@ def make_model(dataset: str, plans: str, configuration: str, steps: int) -> str:
         trainer.oversample_foreground_percent = 1
         trainer.run_training()
         return trainer.output_folder_base
-    # For timing, the weights as they are drawn will do.
+    # For timing and geometry, the weights as they are drawn will do.
     trainer.initialize()
     prepared, model = (
         Path(trainer.preprocessed_dataset_folder_base),
@@ -46,16 +46,16 @@ def make_model(dataset: str, plans: str, configuration: str, steps: int) -> str:
     return str(model)
 
 
-def record_answers(model: str, images: Path, output: Path) -> None:
+def record_answers(model: str, images: str, output: str, coarse: str | None = None) -> None:
     """The masks of `images`, and in tile.npz a random tile with its logits."""
     predictor = nnUNetPredictor(use_mirroring=False, device=CPU, allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(model, use_folds=("all",))
-    output.mkdir(parents=True, exist_ok=True)
-    predictor.predict_from_files_sequential(str(images), str(output))
-    channels = len(predictor.dataset_json["channel_names"])
+    Path(output).mkdir(parents=True, exist_ok=True)
+    predictor.predict_from_files_sequential(images, output, folder_with_segs_from_prev_stage=coarse)
+    channels = next(predictor.network.parameters()).shape[1]
     tile = torch.randn(1, channels, *predictor.configuration_manager.patch_size)
     with torch.no_grad():
-        np.savez(output / "tile.npz", tile=tile.numpy(), logits=predictor.network(tile).numpy())
+        np.savez(f"{output}/tile.npz", tile=tile.numpy(), logits=predictor.network(tile).numpy())
 
 
 if __name__ == "__main__":
@@ -63,4 +63,4 @@ if __name__ == "__main__":
     np.random.seed(0)
     folder = make_model(*sys.argv[1:4], int(sys.argv[4]))
     if sys.argv[5:]:
-        record_answers(folder, Path(sys.argv[5]), Path(sys.argv[6]))
+        record_answers(folder, *sys.argv[5:])
