@@ -109,6 +109,10 @@ def test_folding_removes_the_norms():
 
 
 @every_network
+@pytest.mark.skipif(
+    not torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    reason="torch has no such kernels for this CPU",
+)
 def test_convolutions_get_bfloat16_in_channels_last(key):
     network, x = small(key)
     faults = []

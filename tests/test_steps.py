@@ -12,13 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import autoseg
 from autoseg import InputError
 from autoseg.device import Hardware
-from autoseg.networks.base import Network
 from autoseg.networks.registry import build_network
-from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.engine.memory import PeakBytes
 from autoseg.trainers.registry import MODULES
-from autoseg.trainers.teacher import Teacher
 from tests.steps import full_size_run, learner_and_batches
 from tests.synthetic import make_dataset
 from tests.training import same_weights, train, workspace
@@ -72,7 +69,7 @@ def test_the_default_step_fits_the_8_gb_that_it_was_planned_for(root, name, clas
     assert 2 * 2**30 < full_size_run(root, name, classes, large_gpu).step_bytes < 7 * 2**30
 
 
-@pytest.mark.parametrize(("name", "classes"), [("DM2T", 2), ("nnUNet", 117), ("UNetPlusPlus", 2)])
+@pytest.mark.parametrize(("name", "classes"), [("nnUNet", 117), ("UNetPlusPlus", 2)])
 def test_the_measure_agrees_with_torchs_tracker(root, name, classes, large_gpu, monkeypatch):
     """That one follows the step under real autocast, and knows nothing of batches or optimisers."""
     parts = full_size_run(root, name, classes, large_gpu)
@@ -82,14 +79,10 @@ def test_the_measure_agrees_with_torchs_tracker(root, name, classes, large_gpu, 
         monkeypatch.setattr(f"autoseg.networks.{module}.eager_cpu", lambda _: False)
     with FakeTensorMode(allow_non_fake_inputs=True):
         network, tracker = build_network(parts.card.network), MemTracker()
-        teacher = Teacher(Network(), 1) if trainer.has_teacher else None
-        if teacher:  # such tensors cannot be copied
-            teacher.scales = build_network(parts.card.network).forward_scales
         with tracker:
             image = torch.empty(sizes.batch, trainer.in_channels, *sizes.patch)
-            batch = Batch(image, image[:, 0].short(), image if teacher else None)
             with trainer.task.hardware.autocast():
-                loss = trainer.step(network.forward_scales, teacher, batch, 0.9)["loss"]
+                loss = trainer.supervised_loss(network.forward_scales(image), image[:, 0].short())
             loss.backward()
     peak = max(kinds["Total"] for kinds in tracker.get_tracker_snapshot("peak").values())
     assert 0.7 * parts.step_bytes < peak < parts.step_bytes

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from autoseg.datasets.cases import some
 from autoseg.errors import InputError
@@ -21,7 +20,7 @@ from autoseg.inference import nnunet
 from autoseg.inference.card import ModelCard
 from autoseg.inference.folder import load_model
 from autoseg.networks.base import Network, NetworkSpec
-from autoseg.networks.registry import build_network
+from autoseg.networks.registry import sketch_network
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.roles import Roles, cases
 
@@ -66,7 +65,12 @@ class Parent:
         return replace(
             card,
             # Reoriented, because the plan's mirror axes mean nothing on scans as they were stored.
-            preprocessing=replace(own.preprocessing, channels=tuple(channels), reorient=True),
+            preprocessing=replace(
+                own.preprocessing,
+                channels=tuple(channels),
+                reorient=True,
+                imported=bool(own.preprocessing.imported),  # our reader takes nnU-Net's place
+            ),
             patch=own.patch,
             position_axis=own.position_axis,
             tile=own.tile,
@@ -92,8 +96,7 @@ class Parent:
         if card.labels != self.card.labels:
             wider = card.network.arguments | {"out_channels": card.labels.outputs + 1}
             wider |= {"binary": False} if "binary" in wider else {}
-            with torch.device("meta"):
-                other = build_network(NetworkSpec(card.network.name, wider)).state_dict()
+            other = sketch_network(NetworkSpec(card.network.name, wider)).state_dict()
             fresh = network.state_dict()
             state |= {key: value for key, value in fresh.items() if other[key].shape != value.shape}
         network.load_state_dict(state)

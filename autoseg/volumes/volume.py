@@ -25,6 +25,7 @@ class Volume:
     # picture's pixel size. A mask that was made with one of them has this affine.
     plain_affine: np.ndarray | None = None
     missing: np.ndarray | None = None  # (C, Z, Y, X): where `data` has 0 for NaN, if anywhere
+    itk_spacing: tuple[float, ...] = ()  # (z, y, x) to the last bit, which a tilted affine loses
 
     @property
     def name(self) -> str:

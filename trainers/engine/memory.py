@@ -19,7 +19,7 @@ from autoseg.device import Hardware
 from autoseg.experiment_planning.plan import Configuration
 from autoseg.experiment_planning.topology import divisors
 from autoseg.networks.base import NetworkSpec
-from autoseg.networks.registry import build_network
+from autoseg.networks.registry import sketch_network
 from autoseg.trainers.base import Trainer
 from autoseg.trainers.data.batches import Batch
 from autoseg.trainers.teacher import Teacher
@@ -37,7 +37,7 @@ class PeakBytes(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._now = 0
+        self.peak = self.largest = self._now = 0
         self._alive: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,6 +49,7 @@ class PeakBytes(TorchDispatchMode):
             ):
                 self._alive.add(id(storage))
                 self._now += storage.nbytes()
+                self.largest = max(self.largest, storage.nbytes())
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
         self.peak = max(self.peak, self._now)
         return result
@@ -64,8 +65,7 @@ class StepMemory:
         self.trainer = copy.copy(trainer)
         self.trainer.task = replace(trainer.task, hardware=Hardware(META, torch.float32))
         vars(self.trainer).pop("loss", None)  # made anew, on the meta device
-        with META:
-            self.network = build_network(spec)
+        self.network = sketch_network(spec)
         self.weights = WEIGHT_BYTES * sum(p.numel() for p in self.network.parameters())
         for layer in self.network.modules():  # as autocast would, which does not work there
             if isinstance(layer, nn.Conv2d | nn.Conv3d | nn.ConvTranspose3d | nn.Linear | nn.PReLU):
@@ -96,7 +96,7 @@ class StepMemory:
                 ].backward()
         except Exception:  # a plug-in may need values; any true fault shows in the first real step
             return self.weights + LEAST_BYTES * math.prod(shape)
-        return self.weights + feed + step.peak
+        return self.weights + feed + step.peak + step.largest // 2  # large tensors leave large gaps
 
     @staticmethod
     def _shape(sizes: Configuration) -> tuple[int, ...]:
