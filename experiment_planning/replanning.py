@@ -58,7 +58,7 @@ def choose_options(
     return replace(options, transpose=earlier.transpose) if edits else options
 
 
-def carry_over(earlier: Plan | None, fresh: Plan, path: Path) -> Plan:
+def carry_over(earlier: Plan | None, fresh: Plan, path: Path, results: Path) -> Plan:
     if earlier is None:
         return with_baseline(fresh, fresh)
     before = baseline(earlier).channels
@@ -68,9 +68,24 @@ def carry_over(earlier: Plan | None, fresh: Plan, path: Path) -> Plan:
     if earlier.transpose == fresh.transpose and (earlier.preset, fresh.preset) == (None, None):
         axes = tuple(axis for axis in fresh.mirror_axes if axis in baseline(earlier).mirror_axes)
         fresh = replace(fresh, mirror_axes=axes)
+    if any(results.glob("*/fold_*")):
+        fresh = _keep_spacing(baseline(earlier), fresh)
     if edits := edited_parts(earlier):
         log.info(f"Keeping the edits of {some(edits)} in {path}; --overwrite discards them.")
     return keep_edits(earlier, fresh)
+
+
+def _keep_spacing(earlier: Plan, fresh: Plan) -> Plan:
+    """In version 0.1 every preset took the median spacing, and its runs must be able to go on."""
+    if not (fresh.preset and find_preset(fresh.preset).spacing_mm):
+        return fresh
+    same = (earlier.preset, earlier.transpose) == (fresh.preset, fresh.transpose)
+    if not same or earlier.configurations == fresh.configurations:
+        return fresh
+    reason = "the one that earlier runs trained at; --overwrite takes the preset's"
+    log.info(f"The spacing stays {reason}.")
+    reasons = fresh.reasons | {"spacing_mm": reason}
+    return replace(fresh, configurations=earlier.configurations, reasons=reasons)
 
 
 def choose_splits(

@@ -136,8 +136,9 @@ class _Job:
         splits, by_hand, reason = self._checked_splits(dataset, fingerprint, faults)
         if self.options.preset:
             raise_faults(list(preset_faults(dataset, fingerprint, self.options.preset)))
+        results = self.workspace.results(dataset.name)
         if not self.overwrite:
-            check_trained_folds(splits, self.folder / SPLITS, self.workspace.results(dataset.name))
+            check_trained_folds(splits, self.folder / SPLITS, results)
         fresh = make_plan(dataset, fingerprint, self.options)
         fresh = replace(
             fresh,
@@ -145,7 +146,7 @@ class _Job:
             reasons=fresh.reasons | {"folds": reason},
             splits_digest="" if by_hand else digest(splits),
         )
-        stored = carry_over(self.earlier, fresh, path)
+        stored = carry_over(self.earlier, fresh, path, results)
         plan = settle(stored, path)
         raise_faults(list(plan_faults(plan, dataset, fingerprint, path)))
         self.wanted(plan)

@@ -77,6 +77,7 @@ class ModelCard(Record):
     # False for models that saw a TIFF's pixels, or a NRRD's lengths, as mm whatever the file said.
     reads_units: bool = False
     ranges: Ranges | None = None  # of its scans; models of nnU-Net or version 0.1 have none
+    stitches_only: bool = False  # a paper's protocol: training chooses no mirroring or clean-up
     choices: Choices = Choices()
     choices_before_validation: Choices | None = None  # see choosing.untuned
     provenance: Provenance = field(default_factory=Provenance)

@@ -87,6 +87,7 @@ def assemble(
         cascade=first_stage is not None,
         position_axis=trainer.position_axis(),
         reads_units=True,
+        stitches_only=trainer.task.follows("dm2t"),
         ranges=request.planned.ranges(),
         provenance=_provenance(request, fold, roles, trainer, earlier),
         **trainer.tiling(),

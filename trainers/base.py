@@ -11,6 +11,7 @@ from torch import Tensor
 from autoseg.device import Hardware, Speed
 from autoseg.experiment_planning.plan import Configuration
 from autoseg.experiment_planning.planned import Planned
+from autoseg.experiment_planning.presets import Paper, find_preset
 from autoseg.experiment_planning.topology import fit_topology, round_up
 from autoseg.networks.base import Network, NetworkSpec
 from autoseg.trainers.augmentation import Augmentation, is_flat
@@ -43,6 +44,11 @@ class Task:
     @property
     def is_2d(self) -> bool:
         return self.planned.plan.configurations[self.configuration].kind in TWO_D
+
+    def follows(self, paper: Paper) -> bool:
+        """Whether a preset asks for this paper to the letter, where autoseg would else depart."""
+        preset = self.planned.plan.preset
+        return preset is not None and find_preset(preset).paper == paper and not self.begun_by_0_1
 
 
 class Trainer(Generic[S]):
@@ -110,6 +116,10 @@ class Trainer(Generic[S]):
     def teacher_decay(self) -> float | None:
         """With a decay, `step` gets a mean teacher and a batch with unlabelled patches."""
         return None
+
+    def teacher_on_batch_statistics(self) -> bool:
+        """Whether its batch norms go by its own batch, and not by averaged running statistics."""
+        return False
 
     def tiling(self) -> dict[str, Any]:
         """Fields of the model card that change how prediction lays its tiles."""

@@ -29,7 +29,7 @@ def forecast(model: Model, roles: Roles, budget: Budget, hardware: Hardware) -> 
         return Forecast(False, 0.0)
     plain, mirrored = estimate_seconds(model, held_out, hardware)
     allowed = budget.seconds * MIRRORING_SHARE if budget.seconds else MIRRORING_SECONDS
-    try_mirroring = mirrored - plain <= allowed
+    try_mirroring = mirrored - plain <= allowed and not model.card.stitches_only
     return Forecast(try_mirroring, mirrored if try_mirroring else plain)
 
 

@@ -18,6 +18,7 @@ from autoseg.trainers.data import cascade
 from autoseg.trainers.engine import checkpoint
 from autoseg.trainers.request import Request
 from autoseg.trainers.roles import Known, Roles
+from autoseg.trainers.settings import Settings
 
 FILE = "run.json"
 # In a fold that --overwrite has begun anew, until that command ends. Or a stopped `cv --overwrite`
@@ -109,6 +110,9 @@ def stored_run(
         ) from None
     if not (stored.has_teacher or has_teacher(stored)):
         identity = identity | {UNLABELLED: stored.identity.get(UNLABELLED)}
+    if stored.configuration is None and identity["setting"]["foreground"] is None:
+        # Version 0.1 did not derive this share, and stored its default.
+        identity = identity | {"setting": identity["setting"] | {"foreground": Settings.foreground}}
     changes = _changes(stored.identity, plain(identity))
     if overwrite:
         # Only a stopped run is kept, since the same command must carry on where it was.

@@ -31,8 +31,8 @@ class Learner:
             torch.backends.cudnn.benchmark = True  # every step has the same shapes
         network.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
         self.network = network.train()
-        decay = trainer.teacher_decay()
-        self.teacher = None if decay is None else Teacher(network, decay)
+        decay, on_batch = trainer.teacher_decay(), trainer.teacher_on_batch_statistics()
+        self.teacher = None if decay is None else Teacher(network, decay, on_batch)
         self.optimiser = trainer.optimiser(network)
         self.rates = [group["lr"] for group in self.optimiser.param_groups]
         self.scaler = torch.amp.GradScaler(
@@ -44,6 +44,8 @@ class Learner:
         if ranks.world_size() > 1:
             ranks.join()
             share_batch_norms(network, device)
+            if self.teacher and on_batch:
+                share_batch_norms(self.teacher.running, device)
             self._uncompiled = DistributedDataParallel(
                 self._uncompiled, find_unused_parameters=trainer.staged
             )
@@ -77,7 +79,7 @@ class Learner:
     def _wrap(self, wrapper: Callable[[Any], Any]) -> None:
         self.student = wrapper(self._uncompiled)
         if self.teacher:
-            self.teacher.scales = wrapper(Scales(self.teacher.network))
+            self.teacher.scales = wrapper(Scales(self.teacher.running))
 
     def parts(self) -> dict[str, Any]:
         """All that a checkpoint holds."""
