@@ -149,8 +149,10 @@ def value_name(labels: Labels, value: int) -> str:
     return next((s.name for s in labels.structures if s.values == (value,)), f"label {value}")
 
 
-def _spacings(sizer: Sizer, reasons: Reasons) -> dict[str, Spacing]:
-    depth, height, width = sizer.spacing_mm
+def _spacings(
+    sizer: Sizer, reasons: Reasons, given_mm: Sequence[float] | None = None
+) -> dict[str, Spacing]:
+    depth, height, width = given_mm or sizer.spacing_mm
     if sizer.shape[0] > 1:
         return {"3d": (depth, height, width), "2d": (None, height, width)}
     reasons["3d"] = "Not planned, since the scans are single slices."
@@ -185,7 +187,7 @@ def _sized(sizer: Sizer, reasons: Reasons) -> dict[str, Configuration]:
 
 def _fixed(sizer: Sizer, preset: Preset, reasons: Reasons) -> dict[str, Configuration]:
     planned = {}
-    for name, spacing in _spacings(sizer, reasons).items():
+    for name, spacing in _spacings(sizer, reasons, preset.spacing_mm).items():
         flat = spacing[0] is None
         patch, kernels, strides = fit_topology(spacing, preset.patch, preset.levels)
         if preset.levels and not flat:
@@ -194,6 +196,8 @@ def _fixed(sizer: Sizer, preset: Preset, reasons: Reasons) -> dict[str, Configur
         planned[name] = Configuration(
             spacing, patch, BATCH_2D if flat else BATCH, kernels, strides, batch_dice=flat
         )
+    if preset.spacing_mm:
+        reasons["spacing_mm"] = f"that of {preset.source}"
     reasons["patch"] = f"that of {preset.source}; 2d takes one slice of it"
     reasons["batch"] = f"{BATCH} labelled patches, or {BATCH_2D} slices"
     reasons["strides"] = (

@@ -23,6 +23,8 @@ def with_default_choices(
     card: ModelCard, training: Sequence[CaseFacts], may_mirror: bool
 ) -> ModelCard:
     """Mirroring and postprocessing as the plan and the training labels alone suggest."""
+    if card.stitches_only:
+        return replace(card, choices=Choices())
     small = median(prod(case.shape) for case in training) <= SMALL_SCAN_VOXELS
     mirror = may_mirror and small and bool(card.mirror_axes)
     limits = tuple(_speck_limits(card.labels, training))

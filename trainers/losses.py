@@ -21,15 +21,17 @@ class Target(NamedTuple):
     shares: Tensor  # (B, outputs, D, H, W), from 0 to 1; all 0 where a voxel is ignored
     known: Tensor | None  # (B, 1, D, H, W), the share that is not ignored; None for all
 
-    def pooled(self, shape: tuple[int, ...]) -> "Target":
-        """The means over cells, at a coarser head's size. A small structure keeps its share."""
+    def pooled(
+        self, shape: tuple[int, ...], by: Callable[..., Tensor] = functional.avg_pool3d
+    ) -> "Target":
+        """At a coarser head's size. By the means over cells, a small structure keeps its share."""
         cell = [old // new for old, new in zip(self.shares.shape[2:], shape, strict=True)]
         if self.shares.shape[2:] == shape:
             return self
 
         def pool(values: Tensor) -> Tensor:
-            means = functional.avg_pool3d(values, cell)
-            return means if means.shape[2:] == shape else functional.interpolate(means, shape)
+            cells = by(values, cell)
+            return cells if cells.shape[2:] == shape else functional.interpolate(cells, shape)
 
         return Target(pool(self.shares), None if self.known is None else pool(self.known))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from autoseg.networks.base import Network
 
@@ -22,9 +23,12 @@ class Scales(nn.Module):
 
 
 class Teacher:
-    def __init__(self, student: Network, decay: float) -> None:
+    """`network` is the average, which is saved. `running` is what teaches, with its weights."""
+
+    def __init__(self, student: Network, decay: float, batch_statistics: bool = False) -> None:
         self.network = copy.deepcopy(student).eval().requires_grad_(False)
-        self.scales: Any = Scales(self.network)
+        self.running = _on_batch_statistics(self.network) if batch_statistics else self.network
+        self.scales: Any = Scales(self.running)
         self.decay = decay
         self._own, self._students = _averaged(self.network), _averaged(student)
 
@@ -36,6 +40,15 @@ class Teacher:
     def update(self) -> None:
         """teacher = decay * teacher + (1 - decay) * student, in one fused call."""
         torch._foreach_lerp_(self._own, self._students, 1 - self.decay)
+
+
+def _on_batch_statistics(network: Network) -> Network:
+    """A twin with the very same weights, but running statistics of its own to overwrite."""
+    twin = copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
+    for module in twin.modules():
+        if isinstance(module, _BatchNorm):
+            module.train()
+    return twin
 
 
 def _averaged(network: Network) -> list[Tensor]:

@@ -89,7 +89,8 @@ class Stage(Enum):
 class HybridVestibule(Network):
     """`strides` are the DenseUNet's six levels; A follows their in-plane part.
 
-    `regions` says that the outputs are sigmoids, which matters for what A passes to B.
+    `regions` says that the outputs are sigmoids, which matters for what A passes to B. A sees
+    `slices` adjacent slices at a time.
     """
 
     def __init__(
@@ -101,14 +102,16 @@ class HybridVestibule(Network):
         parts: Parts = "A+B+C",
         slice_axis: int = 0,
         regions: bool = False,
+        slices: Literal[2, 3] = 3,
     ) -> None:
         super().__init__()
         solid, fused = {"A": (False, False), "A+B": (True, False), "A+B+C": (True, True)}[parts]
         self.slice_axis, self.regions, self.stage = slice_axis, regions, Stage.JOINT
+        self.slices = slices
         strides = [swapped(stride, slice_axis) for stride in to_levels(strides, 6)]
         in_plane = [(1, h, w) for _, h, w in strides]
         self.planar = Vestibule2D(
-            3 * in_channels, out_channels, in_plane, width, blocks=5, excite_decoder=False
+            slices * in_channels, out_channels, in_plane, width, blocks=5, excite_decoder=False
         )
         self.volumetric = DenseUNet(in_channels + out_channels, strides, width) if solid else None
         features = 2 * width
@@ -141,7 +144,7 @@ class HybridVestibule(Network):
     def _heads(self, x: Tensor, stage: Stage) -> list[Tensor]:
         x = x.transpose(2, 2 + self.slice_axis).contiguous(memory_format=torch.channels_last_3d)
         with torch.set_grad_enabled(torch.is_grad_enabled() and stage is not Stage.VOLUMETRIC):
-            slices = self.planar.features(as_slices(with_neighbours(x)))[0]
+            slices = self.planar.features(as_slices(with_neighbours(x, self.slices)))[0]
             features = restacked(slices, x.shape[2])
             planar = self.planar.heads[0](features)
         heads = [planar]
@@ -154,10 +157,13 @@ class HybridVestibule(Network):
         return [logits.transpose(2, 2 + self.slice_axis) for logits in heads]
 
 
-def with_neighbours(x: Tensor) -> Tensor:
-    """(B, 3C, D, H, W): the slice before, the slice and the one after. Edge slices repeat."""
+def with_neighbours(x: Tensor, slices: Literal[2, 3] = 3) -> Tensor:
+    """(B, slices * C, D, H, W): each slice and the next, and with 3 the one before them.
+
+    Edge slices repeat.
+    """
     padded = torch.cat([x[:, :, :1], x, x[:, :, -1:]], dim=2)
-    stacked = join(padded[:, :, :-2], x, padded[:, :, 2:])
+    stacked = join(*(padded[:, :, :-2], x, padded[:, :, 2:])[-slices:])
     return stacked.contiguous(memory_format=torch.channels_last_3d)
 
 

@@ -20,6 +20,7 @@ LEVELS = 5
 
 @dataclass(frozen=True, kw_only=True)
 class DM2TSettings(Settings):
+    foreground: Share | None = None  # type: ignore[assignment]  # None: 0 under the paper's presets
     attention: bool = True  # the inputs J and K, fused by attention
     multiscale: bool = True  # losses on every scale
     teacher: bool = True
@@ -32,6 +33,10 @@ class DM2TSettings(Settings):
 class DM2TTrainer(Trainer[DM2TSettings]):
     settings_type = DM2TSettings
     configurations = THREE_D
+
+    @property
+    def as_published(self) -> bool:
+        return self.task.follows("dm2t")
 
     def configure(self) -> Configuration:
         return self.reshaped(batch=2, max_levels=LEVELS)
@@ -48,15 +53,30 @@ class DM2TTrainer(Trainer[DM2TSettings]):
             binary=self.labels.outputs == 2 and not self.labels.has_regions,
         )
 
+    def foreground_share(self) -> float:
+        if self.settings.foreground is not None:
+            return self.settings.foreground
+        return 0.0 if self.as_published else Settings.foreground
+
     def build_loss(self) -> Loss:
-        joint = self.chosen("batch_dice", True)
+        joint = self.chosen("batch_dice", not self.as_published)
         return Loss.of(self.labels, self.task.hardware.device, cross_entropy=0, batch_dice=joint)
+
+    def supervised_loss(self, heads: Sequence[Tensor], label: Tensor) -> Tensor:
+        if not self.as_published:
+            return super().supervised_loss(heads, label)
+        target = self.loss.target(label)
+        masks = [target.pooled(logits.shape[2:], functional.max_pool3d) for logits in heads]
+        return self.weighted(list(map(self.loss.against, heads, masks)))
 
     def head_weights(self, heads: int) -> Sequence[float]:
         return [1.0] * heads
 
     def teacher_decay(self) -> float | None:
         return self.settings.decay if self.settings.teacher else None
+
+    def teacher_on_batch_statistics(self) -> bool:
+        return self.as_published
 
     def step(
         self, student: Student, teacher: Teacher | None, batch: Batch, done: float

@@ -70,8 +70,12 @@ class HybridVestibuleTrainer(VestibuleRecipe[HybridSettings]):
         return tuple(min(math.ceil(n), limit) for n, limit in zip(shape, limits, strict=True))
 
     def arguments(self) -> dict[str, object]:
-        parts, regions = self.settings.parts, self.labels.has_regions
-        return {"parts": parts, "slice_axis": self.slice_axis, "regions": regions}
+        return {
+            "parts": self.settings.parts,
+            "slice_axis": self.slice_axis,
+            "regions": self.labels.has_regions,
+            "slices": 2 if self.task.follows("vestibule") else 3,
+        }
 
     def begin_step(self, network: Network, done: float) -> Stage:
         assert isinstance(network, HybridVestibule)
