@@ -6,7 +6,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -24,7 +23,6 @@ from tests.training import (
     same_weights,
     start,
     train,
-    wait_until,
     workspace,
 )
 
@@ -76,14 +74,13 @@ def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root, monkeypatc
 
 
 def test_training_resumes_after_one_rank_is_killed(root):
-    def launch(name):
-        words = command("train", 1, "3d", "Auto", 0, "--steps", 120, "--name", name, *SMALL_FLAGS)
-        return torchrun("--no-python", *words, "--root", root, "--device", "cpu")
+    def launch(name, *program):
+        words = [1, "3d", "Auto", 0, "--steps", 12, "--name", name, *SMALL_FLAGS]
+        program = program or ("--no-python", *command("train"))
+        return torchrun(*program, *words, "--root", root, "--device", "cpu")
 
     folder = root / "results/Dataset001_Blobs/Auto_3d_killed/fold_0"
-    process = launch("killed")
-    wait_until((folder / "checkpoint.pt").exists, process)
-    max(psutil.Process(process.pid).children(), key=lambda child: child.pid).kill()
+    process = launch("killed", "-m", "tests.signalled", "SIGKILL", 7)
     process.communicate(timeout=300)
     assert process.returncode and not (folder / "model.json").exists()
     assert "Resuming at step" in finish(launch("killed"))

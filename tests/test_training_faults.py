@@ -27,10 +27,9 @@ from tests.training import (
     command,
     edit_json,
     log_rows,
+    paused_before,
     same_weights,
-    start,
     train,
-    wait_until,
     workspace,
 )
 
@@ -75,20 +74,18 @@ def test_ctrl_c_loses_nothing(root, monkeypatch, trainer, at):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_command_carries_on_and_leaves_no_worker(root, number):
-    words = ["1", "3d", "Auto", "0", "--steps", "200", "--root", str(root), "--device", "cpu"]
+    words = ["1", "3d", "Auto", "0", "--steps", "12", "--root", str(root), "--device", "cpu"]
     words += [*SMALL_FLAGS, "workers=1"]
     folder = root / "results" / NAME / "Auto_3d" / "fold_0"
-    process = start(command("train", *words))
-    wait_until((folder / "checkpoint.pt").exists, process)
-    process.send_signal(signal.SIGSTOP)
+    process = paused_before(7, words)
     with pytest.raises(InputError, match="Another autoseg command"):
-        train(root, steps=200)
+        train(root, steps=12)
     workers = psutil.Process(process.pid).children()
     process.send_signal(number)
     process.send_signal(signal.SIGCONT)
     output = process.communicate(timeout=120)[0]  # ends only when the workers have gone too
     assert workers and process.returncode and "Traceback" not in output
-    assert not (folder / "model.json").exists()
+    assert (folder / "checkpoint.pt").exists() and not (folder / "model.json").exists()
     assert main(words) == 0 and main([*words, "--name", "unbroken"]) == 0
     assert same_weights(folder, root / "results" / NAME / "Auto_3d_unbroken" / "fold_0")
     steps = [row["step"] for row in log_rows(folder)]
@@ -212,11 +209,11 @@ def test_a_kill_while_the_new_model_takes_over_loses_nothing(root, monkeypatch, 
 
 @pytest.mark.skipif(not hasattr(os, "killpg"), reason="needs process groups")
 def test_sigterm_to_the_whole_group_saves(root):
-    words = command("train", 1, "3d", "Auto", 0, "--steps", 10**6, "--root", root, *SMALL_FLAGS)
+    words = [1, "3d", "Auto", 0, "--steps", 10**6, "--root", root, *SMALL_FLAGS, "workers=2"]
     folder = root / "results" / NAME / "Auto_3d" / "fold_0"
-    process = start([*words, "workers=2"], process_group=0)
-    wait_until(lambda: (folder / "log.jsonl").exists() and log_rows(folder), process)
+    process = paused_before(3, words, process_group=0)
     os.killpg(process.pid, signal.SIGTERM)
+    process.send_signal(signal.SIGCONT)
     output = process.communicate(timeout=120)[0]
     assert process.returncode == 130 and (folder / "checkpoint.pt").exists(), output
 

@@ -1,9 +1,9 @@
 """A small planned workspace, and ways to train in it."""
 
 import json
+import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import safetensors.torch
@@ -53,12 +53,12 @@ def start(words, **options):
     )
 
 
-def wait_until(condition, process):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None, process.stdout.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+def paused_before(step, words, **options):
+    """A process of autoseg_train that stands still before `step`, until it gets SIGCONT."""
+    launch = [sys.executable, "-m", "tests.signalled", "SIGSTOP", str(step), *map(str, words)]
+    process = start(launch, cwd=Path(__file__).parents[1], **options)
+    assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]), process.stdout.read()
+    return process
 
 
 def log_rows(folder):
