@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autoseg import InputError
+from autoseg import InputError, plan_and_preprocess
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.trainers import spread
 from autoseg.trainers.request import make_request
@@ -58,12 +58,14 @@ def finish(process):
     return output
 
 
-def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root, monkeypatch):
+@pytest.mark.parametrize("preset", [None, "p20"])
+def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root, monkeypatch, preset):
     def exact_norm(x, mean, variance, weight, bias, training, *_):
         """torch's float32 kernel rounds enough to move these gradients by 0.3%."""
         numbers = (t.detach().double() for t in (mean, variance))
         return norm(x.double(), *numbers, weight.double(), bias.double(), training).float()
 
+    plan_and_preprocess(1, root=root, preset=preset)
     norm = torch.nn.functional.batch_norm
     monkeypatch.setattr(torch.nn.functional, "batch_norm", exact_norm)
     finish(torchrun("-m", "tests.rank_gradients", root))

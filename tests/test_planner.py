@@ -243,7 +243,7 @@ def test_facts_match_a_hand_count(tmp_path):
     ],
 )
 def test_presets_fix_the_papers_settings(preset, patch, window, folds, tmp_path):
-    project = Project(tmp_path, spacing=(8, 1, 1))
+    project = Project(tmp_path, spacing=(8, 1.62, 1.62))  # which no preset resamples
     plan = project.plan(preset=preset)
     full = plan.configurations["3d"]
     assert (full.patch, full.batch, plan.folds, plan.mirror_axes) == (patch, 2, folds, (0, 1, 2))

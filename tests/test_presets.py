@@ -7,6 +7,7 @@ import torch
 
 import autoseg
 from autoseg import InputError
+from autoseg.device import Hardware
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.networks.registry import build_network
 from autoseg.trainers.data.batches import Batch
@@ -77,6 +78,15 @@ def test_the_teacher_runs_on_batch_statistics_and_keeps_its_averaged_ones(roots,
             torch.testing.assert_close(kept, (before[key] + student) / 2)
     oracle = copy.deepcopy(learner.teacher.network).train(preset == "p20")
     torch.testing.assert_close(taught, oracle.forward_scales(image)[0])
+
+
+def test_the_papers_step_needs_no_value_on_the_host(roots):
+    """A meta tensor has none, so a step that runs there can be recorded on a GPU."""
+    trainer = make_trainer(roots["p20"], "DM2T", Hardware(torch.device("meta"), torch.float32))
+    learner = Learner(trainer, build_network(trainer.network()), seed=0)
+    image = torch.empty(2, 1, *trainer.configuration.patch, device="meta")
+    batch, done = Batch(image, image[:, 0].short(), image), image.new_empty(())
+    assert trainer.step(learner.student, learner.teacher, batch, done)["loss"].is_meta
 
 
 @pytest.mark.parametrize(("trainer", "fold"), [("DM2T", 0), ("UNet", "all")])
