@@ -16,8 +16,12 @@ def save_nifti(path, data, spacing=(2, 1, 1)):
     return path
 
 
-def blob_case(rng, shape=(24, 40, 32), classes=2, channels=("CT",)):
-    """An int16 image (C, Z, Y, X) and its uint8 mask: an off-centre ellipsoid for each class."""
+def blob_case(rng, shape=(24, 40, 32), classes=2, channels=("CT",), speckle=0):
+    """An int16 image (C, Z, Y, X) and its uint8 mask: an off-centre ellipsoid for each class.
+
+    The share `speckle` of the background is as bright as a class, so that only a voxel's
+    surroundings tell what it is.
+    """
     grid = np.stack(np.meshgrid(*((np.arange(n) + 0.5) / n for n in shape), indexing="ij"), -1)
     mask = np.zeros(shape, np.uint8)
     for value in range(1, classes + 1):
@@ -26,8 +30,12 @@ def blob_case(rng, shape=(24, 40, 32), classes=2, channels=("CT",)):
         centre += rng.uniform(-1, 1, 3) * (0.08, 0.04 / classes, 0.08)
         radii = rng.uniform(0.8, 1, 3) * (0.28, 0.32 / classes, 0.24)
         mask[(((grid - centre) / radii) ** 2).sum(-1) < 1] = value
+    levels = mask
+    if speckle:
+        decoys = rng.integers(1, classes + 1, shape) * (rng.random(shape) < speckle)
+        levels = np.where(mask, mask, decoys)
     image = [
-        (-100 if name.upper() == "CT" else 200) + 150.0 * mask + rng.normal(0, 20, shape)
+        (-100 if name.upper() == "CT" else 200) + 150.0 * levels + rng.normal(0, 20, shape)
         for name in channels
     ]
     return np.stack(image).astype(np.int16), mask
@@ -44,6 +52,7 @@ def make_dataset(
     test=0,
     seed=0,
     name="Dataset001_Blobs",
+    speckle=0,
 ):
     """Write `root/raw/name` with case_00..., extra_00... (unlabelled) and test_00...; return it."""
     folder = Path(root) / "raw" / name
@@ -52,7 +61,7 @@ def make_dataset(
     for part, prefix, count in parts:
         for number in range(count):
             case = f"{prefix}_{number:02}"
-            image, mask = blob_case(rng, shape, classes, channels)
+            image, mask = blob_case(rng, shape, classes, channels, speckle)
             for index, channel in enumerate(image):
                 save_nifti(folder / f"images{part}/{case}_{index:04}.nii.gz", channel, spacing)
             if part != "Un":

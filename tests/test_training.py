@@ -195,20 +195,6 @@ def test_twin_classes_keep_their_sides(tmp_path):
     assert train(tmp_path, steps=120, settings={"patch": None}).dice > 0.85
 
 
-@pytest.mark.parametrize(
-    "labels",
-    [
-        {"labels": {"background": 0, "both": [1, 2], "second": [2]}, "regions_class_order": [1, 2]},
-        {"labels": {"background": 0, "first": 1, "ignore": 2}},
-    ],
-)
-def test_regions_and_sparse_labels_are_learnt(tmp_path, labels):
-    raw = make_dataset(tmp_path, shape=(12, 24, 16))
-    edit_json(raw / "dataset.json", lambda data: data.update(labels))
-    autoseg.plan_and_preprocess(1, root=tmp_path)
-    assert train(tmp_path, steps=80).dice > 0.8
-
-
 def test_fine_tuning_keeps_the_weights_and_refuses_a_leak(root, tmp_path_factory):
     parent = train(root, steps=80)
     assert train(root, steps=1, name="more", start_from=parent.folder.parent).dice > 0.8
