@@ -6,11 +6,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
-from autoseg import InputError
+from autoseg import InputError, plan_and_preprocess
 from autoseg.experiment_planning.planned import load_planned
 from autoseg.trainers import spread
 from autoseg.trainers.request import make_request
@@ -24,7 +23,6 @@ from tests.training import (
     same_weights,
     start,
     train,
-    wait_until,
     workspace,
 )
 
@@ -60,12 +58,14 @@ def finish(process):
     return output
 
 
-def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root, monkeypatch):
+@pytest.mark.parametrize("preset", [None, "p20"])
+def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root, monkeypatch, preset):
     def exact_norm(x, mean, variance, weight, bias, training, *_):
         """torch's float32 kernel rounds enough to move these gradients by 0.3%."""
         numbers = (t.detach().double() for t in (mean, variance))
         return norm(x.double(), *numbers, weight.double(), bias.double(), training).float()
 
+    plan_and_preprocess(1, root=root, preset=preset)
     norm = torch.nn.functional.batch_norm
     monkeypatch.setattr(torch.nn.functional, "batch_norm", exact_norm)
     finish(torchrun("-m", "tests.rank_gradients", root))
@@ -76,14 +76,13 @@ def test_two_ranks_give_the_gradients_of_one_on_the_joint_batch(root, monkeypatc
 
 
 def test_training_resumes_after_one_rank_is_killed(root):
-    def launch(name):
-        words = command("train", 1, "3d", "Auto", 0, "--steps", 120, "--name", name, *SMALL_FLAGS)
-        return torchrun("--no-python", *words, "--root", root, "--device", "cpu")
+    def launch(name, *program):
+        words = [1, "3d", "Auto", 0, "--steps", 12, "--name", name, *SMALL_FLAGS]
+        program = program or ("--no-python", *command("train"))
+        return torchrun(*program, *words, "--root", root, "--device", "cpu")
 
     folder = root / "results/Dataset001_Blobs/Auto_3d_killed/fold_0"
-    process = launch("killed")
-    wait_until((folder / "checkpoint.pt").exists, process)
-    max(psutil.Process(process.pid).children(), key=lambda child: child.pid).kill()
+    process = launch("killed", "-m", "tests.signalled", "SIGKILL", 7)
     process.communicate(timeout=300)
     assert process.returncode and not (folder / "model.json").exists()
     assert "Resuming at step" in finish(launch("killed"))
