@@ -5,8 +5,10 @@ import math
 import numpy as np
 import pytest
 
+from autoseg.device import choose_hardware
 from autoseg.trainers.budget import Budget
 from autoseg.trainers.methods.auto_sizing import choose_patch, choose_spacing, needed_view
+from tests.steps import learner_and_batches
 from tests.training import make_trainer, train, workspace
 
 
@@ -68,3 +70,18 @@ def test_unlabelled_scans_are_used_only_once_the_labels_are_exhausted(tmp_path):
 def test_it_learns_from_one_label_with_its_teacher(tmp_path):
     trained = train(workspace(tmp_path), steps=100, labelled=1, settings={"teacher": True})
     assert trained.dice > 0.8 and (trained.folder / "teacher.safetensors").exists()
+
+
+def test_the_teacher_starts_from_the_trained_student(tmp_path):
+    learner, batches = learner_and_batches(
+        workspace(tmp_path), "Auto", choose_hardware("cpu"), width=4
+    )
+
+    def is_the_student():
+        pairs = zip(learner.teacher.network.parameters(), learner.network.parameters(), strict=True)
+        return all(own.equal(students) for own, students in pairs)
+
+    learner.step(next(batches), 0, 0.09)
+    assert is_the_student()
+    learner.step(next(batches), 1, 0.1)
+    assert not is_the_student()

@@ -37,9 +37,12 @@ class Teacher:
         return self.scales(x)
 
     @torch.no_grad()
-    def update(self) -> None:
-        """teacher = decay * teacher + (1 - decay) * student, in one fused call."""
-        torch._foreach_lerp_(self._own, self._students, 1 - self.decay)
+    def update(self, teaching: bool = True) -> None:
+        """teacher = decay * teacher + (1 - decay) * student, in one fused call.
+
+        Until it teaches it is the student, or in a short run it would start half untrained.
+        """
+        torch._foreach_lerp_(self._own, self._students, 1 - self.decay if teaching else 1.0)
 
 
 def _on_batch_statistics(network: Network) -> Network:

@@ -135,7 +135,7 @@ class Learner:
         self.scaler.step(self.optimiser)
         self.scaler.update()
         if self.teacher:
-            self.teacher.update()
+            self.teacher.update(teaching=teacher is not None)
         return {name: value.detach() for name, value in losses.items()}
 
     def _set_rates(self, factor: float | Tensor) -> None:
