@@ -72,7 +72,9 @@ class Ranges(Record):
     @classmethod
     def from_windows(cls, preprocessing: Preprocessing) -> "Ranges":
         """For a model that has no record of its scans: the little that its windows tell of them."""
-        hints = [_hints(channel, preprocessing.imported) for channel in preprocessing.channels]
+        hints = [
+            _hints(channel, bool(preprocessing.imported)) for channel in preprocessing.channels
+        ]
         lowest, narrowest, widest = zip(*hints, strict=True)
         unknown = (math.inf,) * len(hints)
         return cls(
