@@ -42,7 +42,9 @@ def read_json(path: Path) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes. Check the file.")
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+        data = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+        json.dumps(data, ensure_ascii=False).encode()  # half a character could never be written
+        return data
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. "

@@ -260,3 +260,11 @@ def test_dicom_structures_that_do_not_fit_are_refused(export, tmp_path):
     shutil.rmtree(export / "ben/study")
     with refused("again.dcm", "ben/rs.dcm", "no series"):
         convert("dicom", export, 1, root=tmp_path)
+
+
+def test_half_a_character_in_an_edited_description_is_refused(source, tmp_path):
+    path = converted(source, tmp_path) / "dataset.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"note": "\ud800"}))
+    (source / "masks/c.nii").unlink()
+    with refused(path, "UTF-8"):
+        converted(source, tmp_path)
