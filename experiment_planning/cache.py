@@ -135,6 +135,7 @@ def _claim(folder: Path) -> None:
     """Mark a cache as in use for as long as this process lives."""
     path = folder / _own_claim()
     if not (folder in _claims and path.exists()):
+        _give_up(folder)  # on a cache that was deleted since
         with suppress(OSError):  # a read-only cache is used without a claim
             folder.mkdir(parents=True, exist_ok=True)
             _claims[folder] = FileLock(path, thread_local=False).acquire().lock

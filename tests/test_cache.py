@@ -211,3 +211,8 @@ def test_claims_end_cleanly_where_an_open_file_cannot_be_deleted(project):
     assert (done.returncode, done.stderr) == (0, b"")
     (kept,) = project.folder.glob("cache_*")
     assert not list(kept.glob(".used-by-*"))
+
+
+def test_a_cache_that_was_deleted_is_built_again_by_the_same_process(project):
+    shutil.rmtree(project.cached()[0].path.parents[1])
+    assert all(entry.path.exists() for entry in project.cached())
