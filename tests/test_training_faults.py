@@ -102,6 +102,16 @@ def test_a_killed_loader_worker_is_named(root, monkeypatch):
         train(root, steps=5000, settings={"workers": 1})
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the worker must be a fork")
+def test_full_shared_memory_is_named_and_not_waited_for(root, monkeypatch):
+    def full(_):
+        raise RuntimeError(os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    with pytest.raises(InputError, match=r"/dev/shm.*workers=0"):
+        train(root, settings={"workers": 1})
+
+
 def test_nan_names_the_step_and_spares_the_checkpoint(root, monkeypatch):
     stop_at(
         monkeypatch, 8, lambda learner: next(learner.network.parameters()).data.fill_(torch.nan)

@@ -129,7 +129,7 @@ class Batches(Dataset[Any]):
                     batch_size=None,
                     sampler=steps,
                     num_workers=workers,
-                    collate_fn=_unchanged,
+                    collate_fn=_shared,
                     pin_memory=device.type == "cuda",
                     worker_init_fn=_leave_signals_to_parent,
                 )
@@ -168,7 +168,17 @@ def _varied(sampler: Sampler, image: Tensor, rng: np.random.Generator) -> Tensor
     return vary(image, wanted.intensity_changes(), rng, wanted.masked)
 
 
-def _unchanged(cuts: Any) -> Any:
+def _shared(cuts: Any) -> Any:
+    """Left to the worker's queue, a failure would drop the batch, and the run would wait for it."""
+    try:
+        for cut in () if isinstance(cuts, InputError) else cuts:
+            cut.image.share_memory_()
+            cut.maps.share_memory_()
+    except RuntimeError as error:
+        return InputError(
+            f"A loader worker has no space for a batch in shared memory: {error}. Enlarge "
+            "/dev/shm (--shm-size in Docker), or add --set workers=0."
+        )
     return cuts
 
 
