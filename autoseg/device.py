@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from autoseg import gpus
-from autoseg.errors import InputError
+from autoseg.errors import InputError, lacks_host_memory
 from autoseg.processes import free_memory
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -79,8 +79,10 @@ def send(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA raises its own type; the host's and Apple's allocators raise a RuntimeError."""
-    said = ("DefaultCPUAllocator", "MPS backend out of memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(text in str(error) for text in said)
+    on_device = isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(
+        error
+    )
+    return on_device or lacks_host_memory(error)
 
 
 def choose_hardware(device: str | None = None, precision: str | None = None) -> Hardware:

@@ -16,6 +16,12 @@ def raise_faults(faults: Sequence[str]) -> None:
         raise InputError(f"{len(faults)} faults:\n" + "\n".join(f"- {f}" for f in faults))
 
 
+def lacks_host_memory(error: Exception) -> bool:
+    """Torch, a new thread and a library that is being loaded each say so in their own way."""
+    said = ("DefaultCPUAllocator", "can't start new thread", "failed to map segment")
+    return isinstance(error, MemoryError) or any(text in str(error) for text in said)
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Around the import of a library that is installed only on request."""

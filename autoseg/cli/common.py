@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from types import FrameType
 from typing import Any, TextIO
 
-from autoseg.errors import InputError
+from autoseg.errors import InputError, lacks_host_memory
 
 Arguments = Sequence[str] | None
 STOPPED = "Stopped. The same command carries on from here.\n"
@@ -58,8 +58,13 @@ def command(body: Callable[[Arguments], None]) -> Callable[..., int]:
                 f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, its "
                 "permissions and the free space, then run the same command again."
             )
-        except MemoryError as error:
-            return _fail(f"Out of memory. {error} Free some memory or use a larger machine.")
+        except (MemoryError, RuntimeError, ImportError) as error:
+            if not lacks_host_memory(error):
+                raise
+            return _fail(
+                f"Out of memory ({str(error) or 'none is left'}). Free some, raise the job's "
+                "limit, or use a larger machine."
+            )
         except KeyboardInterrupt:
             _Output(sys.stderr).write(STOPPED)
             return STOPPED_CODE
