@@ -1,7 +1,9 @@
 """What this process may use of the machine, and how a child of it ends."""
 
+import ctypes
 import multiprocessing
 import os
+import platform
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,12 +37,25 @@ def own_cores() -> int:
 def free_memory() -> int:
     """Bytes, within the limits of a container, a Slurm job and `ulimit -v`."""
     room = [psutil.virtual_memory().available]
+    if limit := _address_limit():
+        room.append(limit - psutil.Process().memory_info().vms)
     if psutil.LINUX:
-        process = psutil.Process()
-        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            room.append(limit - process.memory_info().vms)
         room += _room_in_groups()
     return max(0, min(room))
+
+
+def spare_address_space() -> None:
+    """Under `ulimit -v`, threads share one heap. glibc would reserve 64 MB for each."""
+    if _address_limit() and platform.libc_ver()[0] == "glibc":
+        arena_max = -8
+        ctypes.CDLL(None).mallopt(arena_max, 1)
+
+
+def _address_limit() -> int | None:
+    if not psutil.LINUX:
+        return None
+    limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+    return None if limit == psutil.RLIM_INFINITY else limit
 
 
 def _room_in_groups() -> Iterator[int]:

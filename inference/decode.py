@@ -49,25 +49,29 @@ def mask_dtype(labels: Labels) -> np.dtype:
     return np.min_scalar_type(labels.values[-1])
 
 
-def to_values(scores: Tensor, labels: Labels, threshold: float) -> np.ndarray:
-    """Label values for (outputs, ...) scores. A region is where its score passes `threshold`."""
+def to_values(
+    scores: Tensor | Iterable[np.ndarray], labels: Labels, threshold: float
+) -> np.ndarray:
+    """Label values for the scores of each output. A region is where they pass `threshold`."""
+    dtype = mask_dtype(labels)
     if labels.region_order is None:
-        values, indices = np.array(labels.values, mask_dtype(labels)), _argmax(scores)
+        values, indices = np.array(labels.values, dtype), _argmax(scores, labels.outputs)
         return indices if labels.values[-1] == len(values) - 1 else values[indices]
-    mask = np.zeros(scores.shape[1:], mask_dtype(labels))
-    for value, inside in zip(labels.region_order, (scores > threshold).cpu().numpy(), strict=True):
-        mask[inside] = value
+    mask = np.zeros((), dtype)
+    for value, plane in zip(labels.region_order, scores, strict=True):
+        mask = np.where(torch.as_tensor(plane > threshold).cpu().numpy(), dtype.type(value), mask)
     return mask
 
 
-def _argmax(scores: Tensor) -> np.ndarray:
-    index = np.min_scalar_type(len(scores) - 1).type
-    if scores.device.type != "cpu":
+def _argmax(scores: Tensor | Iterable[np.ndarray], outputs: int) -> np.ndarray:
+    index = np.min_scalar_type(outputs - 1).type
+    if isinstance(scores, Tensor) and scores.device.type != "cpu":
         return scores.argmax(0).short().cpu().numpy().astype(index)
     # On the CPU, a pass without branches for each class is ten times as fast as any argmax.
-    planes = scores.numpy()
-    best, indices = planes[0].copy(), np.zeros(planes.shape[1:], index)
-    for number, plane in enumerate(planes[1:], 1):
+    planes = iter(scores.numpy() if isinstance(scores, Tensor) else scores)
+    best = next(planes).copy()
+    indices = np.zeros(best.shape, index)
+    for number, plane in enumerate(planes, 1):
         np.maximum(indices, (plane > best) * index(number), out=indices)
         np.maximum(best, plane, out=best)
     return indices

@@ -24,8 +24,10 @@ from autoseg.inference.model import Model, identity
 from autoseg.inference.outputs import DICOM_ENDING, Job, Outputs, check_outputs, plan_outputs
 from autoseg.inference.pipeline import run_cases
 from autoseg.inference.predictor import Predictor
+from autoseg.inference.probabilities import ProbabilityMaps
 from autoseg.inference.receipts import Origin, Receipts
 from autoseg.inference.selection import Selection, select
+from autoseg.processes import spare_address_space
 from autoseg.progress import log
 from autoseg.records import digest
 from autoseg.volumes.io import read_channels, write_like
@@ -60,6 +62,7 @@ def predict(
     model's own. Scans that are refused are raised together, once the others have their masks.
     `force` also predicts those that are far from the model's training scans.
     """
+    spare_address_space()
     hardware = choose_hardware(device)
     folders = [Path(model) for model in ([models] if isinstance(models, str | Path) else models)]
     filters = (dataset, configuration, trainer, name)
@@ -113,7 +116,7 @@ class _Scan:
     is_done: bool
 
 
-_Result = tuple[np.ndarray, np.ndarray | None]  # the raw mask, and probabilities if asked for
+_Result = tuple[np.ndarray, ProbabilityMaps | None]  # the raw mask, and these if asked for
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ class _Stages:
             return None
         if not self.probabilities:
             return self.predictor.raw_mask(scan.volume), None
-        probabilities = self.predictor.probabilities(scan.volume)
+        probabilities = self.predictor.probability_maps(scan.volume)
         return self.predictor.decide(probabilities), probabilities
 
     def write(self, job: Job, scan: _Scan, result: _Result | None) -> bool:
@@ -154,8 +157,7 @@ class _Stages:
             return False
         mask, probabilities = self.predictor.postprocess(result[0], scan.volume), result[1]
         if probabilities is not None:
-            save = partial(np.savez, probabilities=probabilities)
-            self.receipts.write(job.probabilities, scan.source, save, scan.origin)
+            self.receipts.write(job.probabilities, scan.source, probabilities.save, scan.origin)
         elif (old := self.receipts.of(job.probabilities)) and old.source != scan.source:
             job.probabilities.unlink()  # they would pass for those of the new mask
         labels = self.predictor.labels

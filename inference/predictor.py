@@ -1,9 +1,7 @@
 """One scan to one mask. Validation and `autoseg_predict` both come through here."""
 
 import math
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -23,10 +21,11 @@ from autoseg.experiment_planning.preprocess import (
 )
 from autoseg.experiment_planning.ranges import Reason, Traits, explain, why_unlike
 from autoseg.inference.card import Choices
-from autoseg.inference.decode import mask_dtype, resample_slabs, to_probabilities, to_values
+from autoseg.inference.decode import mask_dtype, resample_slabs, to_values
 from autoseg.inference.model import Model, check_alike, merge_alike, vote
 from autoseg.inference.position import with_position
 from autoseg.inference.postprocess import postprocess
+from autoseg.inference.probabilities import ProbabilityMaps
 from autoseg.inference.runner import Runner
 from autoseg.inference.sliding import slide
 from autoseg.inference.tiling import plan_tiles
@@ -112,16 +111,21 @@ class Predictor:
     def raw_mask(self, volume: Volume) -> np.ndarray:
         """The label values before postprocessing."""
         if len(self._members) > 1:
-            return self.decide(self.probabilities(volume))
+            return self.decide(self.probability_maps(volume))
         return self._within_memory(self._single_mask, volume)
 
     def probabilities(self, volume: Volume) -> np.ndarray:
-        """(outputs, Z, Y, X) in float32, backed by a temporary file if memory is short."""
+        """(outputs, Z, Y, X) in float32."""
+        return np.fromiter(
+            self.probability_maps(volume), (np.float32, volume.shape), self.labels.outputs
+        )
+
+    def probability_maps(self, volume: Volume) -> ProbabilityMaps:
+        """The same, output by output, from a temporary file if memory is short."""
         return self._within_memory(self._mean_probabilities, volume)
 
-    def decide(self, probabilities: np.ndarray) -> np.ndarray:
-        slices = torch.from_numpy(probabilities).unbind(1)
-        return np.stack([to_values(scores, self.labels, 0.5) for scores in slices])
+    def decide(self, probabilities: Iterable[np.ndarray]) -> np.ndarray:
+        return to_values(probabilities, self.labels, 0.5)
 
     def _within_memory(self, work: Callable[[Volume, bool], T], volume: Volume) -> T:
         """Run `work(volume, on_host)` on the device, and again with host memory if need be."""
@@ -131,12 +135,12 @@ class Predictor:
             try:
                 with torch.inference_mode():
                     return work(volume, on_host)
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
         raise InputError(
-            f"Even one tile of {volume.name} does not fit on {self.hardware.device}. Free its "
-            "memory, or predict with --device cpu on a machine that has more."
+            f"Even tile by tile, {volume.name} does not fit in memory on {self.hardware.device}. "
+            "Free some, raise the job's limit, or predict with --device cpu on a larger machine."
         )
 
     def _single_mask(self, volume: Volume, on_host: bool) -> np.ndarray:
@@ -146,18 +150,13 @@ class Predictor:
             mask[piece] = to_values(logits, self.labels, 0.0)
         return placement.restore(mask)
 
-    def _mean_probabilities(self, volume: Volume, on_host: bool) -> np.ndarray:
-        total = _zeros((self.labels.outputs, *volume.shape))
+    def _mean_probabilities(self, volume: Volume, on_host: bool) -> ProbabilityMaps:
+        size = 4 * len(self._members) * self.labels.outputs * math.prod(volume.shape)
+        maps = ProbabilityMaps(self.labels, volume.shape, on_host or size > free_memory() // 2)
         networks = sum(len(member.runner.networks) for member in self._members)
         for member in self._members:
-            share = len(member.runner.networks) / networks
-            placement, pieces = member.logits(volume, on_host)
-            cropped = placement.cut(total)
-            for piece, logits in pieces:
-                cropped[:, piece] += to_probabilities(logits, self.labels).mul_(share).cpu().numpy()
-            if not self.labels.has_regions:  # what was cropped away is background for certain
-                total[0][~placement.restore(np.ones(placement.cropped_shape, bool))] += share
-        return total
+            maps.add(*member.logits(volume, on_host), len(member.runner.networks) / networks)
+        return maps
 
 
 class _Member:
@@ -220,17 +219,3 @@ def _finite(logits: Tensor, volume: Volume) -> Tensor:
             "the scan's intensities and the model's training log, or set AUTOSEG_PRECISION=float32."
         )
     return logits
-
-
-def _zeros(shape: tuple[int, ...]) -> np.ndarray:
-    size = 4 * math.prod(shape)
-    if size <= free_memory() // 2:
-        return np.zeros(shape, np.float32)
-    # A mapped file that outgrows its disk would kill the process without a word.
-    if size > shutil.disk_usage(tempfile.gettempdir()).free:
-        raise InputError(
-            f"Probabilities of shape {shape} take {size / 1e9:.1f} GB, which is free neither in "
-            f"memory nor in {tempfile.gettempdir()}. Set TMPDIR to a larger disk."
-        )
-    with tempfile.TemporaryFile() as file:
-        return np.memmap(file, np.float32, "w+", shape=shape)

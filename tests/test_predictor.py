@@ -152,9 +152,7 @@ def test_100_classes_give_the_same_with_almost_no_memory(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     predictor = Predictor(model, CPU)
     np.testing.assert_array_equal(predictor.segment(scan), ample)
-    probabilities = predictor.probabilities(scan)
-    assert isinstance(probabilities, np.memmap)
-    np.testing.assert_array_equal(predictor.decide(probabilities), ample)
+    np.testing.assert_array_equal(predictor.decide(predictor.probability_maps(scan)), ample)
 
 
 def test_running_out_of_device_memory_moves_the_sums_to_the_host(monkeypatch):

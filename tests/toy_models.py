@@ -13,9 +13,11 @@ from autoseg.datasets.labels import Labels, Structure
 from autoseg.device import choose_hardware
 from autoseg.experiment_planning.plan import Channel, Preprocessing
 from autoseg.inference.card import ModelCard
-from autoseg.inference.folder import Model, read_card
+from autoseg.inference.folder import Model, read_card, save_model
 from autoseg.networks.base import Network, NetworkSpec
+from autoseg.networks.registry import build_network
 from autoseg.records import write_json
+from autoseg.volumes.io import write_volume
 from autoseg.volumes.volume import REVERSE, Volume
 
 # model/ segments the blobs of tests.synthetic; it made model_mask.nii.gz of model_scan.nii.gz.
@@ -27,6 +29,22 @@ def copy_stored_model(folder, **changes):
     shutil.copytree(STORED / "model", folder)
     write_json(folder / "model.json", replace(read_card(folder), **changes))
     return folder
+
+
+def write_unlike_models(folder, outputs, shape):
+    """`first` and `second`, with random weights and other spacings, and a `scan.nii` for them."""
+    stored = read_card(STORED / "model")
+    arguments = {**stored.network.arguments, "out_channels": outputs}
+    card = replace(
+        stored, labels=classes(*range(1, outputs)), network=NetworkSpec("PlainUNet", arguments)
+    )
+    torch.manual_seed(0)
+    for name, mm in (("first", 3.0), ("second", 4.0)):
+        preprocessing = replace(card.preprocessing, spacing_mm=(mm, mm, mm))
+        save_model(
+            folder / name, replace(card, preprocessing=preprocessing), build_network(card.network)
+        )
+    write_volume(volume(np.random.default_rng(0).normal(0, 300, shape)), folder / "scan.nii")
 
 
 def voxels(path):
