@@ -1,138 +1,103 @@
-"""kill -9 at random moments of planning, training and prediction; the results must not change.
+"""kill -9 at random moments of every command; the results must not change.
 
 python -m benchmarks.kills [--kills 50] [--seed 0]
 """
 
 import argparse
-import json
+import itertools
 import multiprocessing
 import os
 import random
 import signal
+import sys
 import tempfile
-import time
 from collections import Counter
-from contextlib import redirect_stdout
-from importlib import import_module
+from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import psutil
-import safetensors.numpy
-import torch
 
-from autoseg.datasets.phantoms import write_phantom_dataset
-from autoseg.files import file_digest
-from autoseg.trainers.engine.checkpoint import FILE
-from autoseg.volumes.io import read_volume
+from autoseg.trainers.engine import checkpoint, journal
+from benchmarks import children
+from benchmarks.session import READERS, STEPS, Step, record, visible
 
-STEPS = 60
-RUN = "results/Dataset001_Kills/Auto_3d/fold_0"
-RESULTS = ("*.npz", "*.nii.gz", "*.safetensors", "*.csv", "plans.json", "splits.json")
-READERS = {
-    ".json": lambda path: json.loads(path.read_bytes()),
-    ".npz": lambda path: dict(np.load(path)),
-    ".gz": read_volume,
-    ".pt": lambda path: torch.load(path, weights_only=True),
-    ".safetensors": safetensors.numpy.load_file,
-}
 # Children fork from a process that has imported it all, so that no kill is spent on an import.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["autoseg.trainers.run", "autoseg.inference.predict", "autoseg.experiment_planning.run",
-     "torch._dynamo", "matplotlib.figure"]
+    ["benchmarks.session", "autoseg.trainers.run", "autoseg.inference.predict",
+     "autoseg.inference.comparison", "autoseg.experiment_planning.run",
+     "autoseg.experiment_planning.converters.run", "torch._dynamo", "onnxscript",
+     "matplotlib.figure"]
 )  # fmt: skip
+IN_A_ROW = 2  # kills, so that carrying on is killed too
 
 
-def commands(raw: Path) -> dict[str, list[str]]:
-    training = f"3d Auto 0 --steps {STEPS} --device cpu --set width=8 patch=16,16,16 workers=1"
-    return {
-        "plan_and_preprocess": ["-d", str(raw)],
-        "train": [str(raw), *training.split()],
-        "predict": ["-i", str(raw / "imagesTs"), "-o", "masks", "--device", "cpu"],
-        "evaluate": ["-r", str(raw / "labelsTs"), "-p", "masks", "-o", "scores"],
-    }
-
-
-def _run(root: Path, command: str, arguments: list[str]) -> None:
+def _run(root: Path, command: str) -> None:
     os.chdir(root)
     multiprocessing.set_start_method("fork", force=True)
     with Path(os.devnull).open("w") as quiet, redirect_stdout(quiet):
-        raise SystemExit(import_module(f"autoseg.cli.{command}").main(arguments))
+        raise SystemExit(children.run(command))
 
 
-def run(root: Path, command: str, arguments: list[str], kill_after: float | None = None) -> bool:
+def run(root: Path, command: str, kill_after: float | None = None) -> bool:
     """Whether the command was killed before it could end."""
-    root.mkdir(exist_ok=True)
-    process = CONTEXT.Process(target=_run, args=(root, command, arguments))
+    process = CONTEXT.Process(target=_run, args=(root, command))
     process.start()
     process.join(kill_after)
     workers = []
     if process.is_alive():
-        try:
+        with suppress(psutil.NoSuchProcess):
             workers = psutil.Process(process.pid).children(recursive=True)
-        except psutil.NoSuchProcess:
-            workers = []
         process.kill()
     psutil.wait_procs(workers, timeout=15)
-    assert not [w for w in workers if w.is_running() and w.status() != psutil.STATUS_ZOMBIE]
+    left = [w for w in workers if w.is_running() and w.status() != psutil.STATUS_ZOMBIE]
+    assert not left, "a worker is left"
     process.join()
-    assert process.exitcode in (0, -signal.SIGKILL), f"{command} failed in {root}"
+    assert process.exitcode in (0, -signal.SIGKILL), f"it exits with {process.exitcode}"
     return process.exitcode != 0
 
 
-def visible(root: Path, pattern: str = "*") -> list[Path]:
-    paths = (path for path in root.rglob(pattern) if path.is_file())
-    return [p for p in paths if not any(part[0] == "." for part in p.relative_to(root).parts)]
+def check_lost_steps(root: Path) -> None:
+    """A tenth of a training at most."""
+    for log in visible(root, journal.FILE):
+        if not any(log.parent.rglob("model.json")):
+            path = log.with_name(checkpoint.FILE)
+            saved = READERS[".pt"](path)["position"]["step"] if path.exists() else 0
+            assert len(log.read_text().splitlines()) - saved <= STEPS / 10, "too many steps lost"
 
 
-def check_after_kill(root: Path) -> None:
-    """Whatever has its final name is whole, and a tenth of the training at most is lost."""
-    for path in visible(root):
-        READERS.get(path.suffix, Path.read_bytes)(path)
-    run_folder = root / RUN
-    if (run_folder / "log.jsonl").exists() and not (run_folder / "model.json").exists():
-        checkpoint = run_folder / FILE
-        saved = READERS[".pt"](checkpoint)["position"]["step"] if checkpoint.exists() else 0
-        assert len((run_folder / "log.jsonl").read_text().splitlines()) - saved <= STEPS / 10
+def trial(step: Step, root: Path, rng: random.Random, killed: Counter[str]) -> None:
+    step.restore(root)
+    for _ in range(IN_A_ROW):
+        if not run(root, step.command, rng.uniform(0, step.seconds)):
+            break
+        killed[step.name] += 1
+        step.check_broken(root)
+        check_lost_steps(root)
+    else:
+        run(root, step.command)
+    step.check_finished(root)
 
 
-def results(root: Path) -> dict[Path, str]:
-    return {p.relative_to(root): file_digest(p) for kind in RESULTS for p in visible(root, kind)}
-
-
-def kill_test(work: Path, kills: int, seed: int) -> Counter[str]:
-    raw = write_phantom_dataset(work / "Dataset001_Kills", 8, 0, 8, (16, 32, 32), seed=0)
-    rng, seconds, killed = random.Random(seed), {}, Counter[str]()
-    run(work / "warm", "plan_and_preprocess", ["-d", str(raw)])  # starts the fork server
-    for command, arguments in commands(raw).items():
-        began = time.monotonic()
-        run(work / "unbroken", command, arguments)
-        seconds[command] = time.monotonic() - began
-    while killed.total() < kills:
-        root = Path(tempfile.mkdtemp(dir=work))
-        for command, arguments in commands(raw).items():
-            for _ in range(4 if command == "train" else 2):
-                if killed.total() < kills and run(
-                    root, command, arguments, rng.uniform(0, seconds[command])
-                ):
-                    killed[command] += 1
-                    check_after_kill(root)
-            run(root, command, arguments)
-        ours, unbroken = results(root), results(work / "unbroken")
-        assert ours == unbroken, sorted(set(ours.items()) ^ set(unbroken.items()))
-    return killed
-
-
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=50, help="at least so many")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    rng, killed, faults = random.Random(options.seed), Counter[str](), 0
     with tempfile.TemporaryDirectory() as work:
-        killed = kill_test(Path(work), options.kills, options.seed)
-    print(f"{killed.total()} kills ({dict(killed)}): every result equals the unbroken run's.")
+        root = Path(work, "root")
+        steps = itertools.cycle(record(root, Path(work), partial(run, root)))
+        while killed.total() < options.kills:
+            try:
+                trial(step := next(steps), root, rng, killed)
+            except AssertionError as fault:
+                faults += 1
+                print(f"{step.name}: {fault}", flush=True)
+    print(f"{killed.total()} kills ({dict(killed)}), {faults} faults.")
+    return int(faults > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -2,12 +2,17 @@
 
 import json
 import re
+import struct
+import warnings
 from collections.abc import Callable, Iterator
+from io import BytesIO
 from random import Random
 from typing import Any
 
 import nibabel as nib
 import numpy as np
+import pydicom
+import tifffile
 
 Mutator = Callable[[bytes, Random], tuple[bytes, str]]
 
@@ -58,9 +63,7 @@ def nifti_field(content: bytes, rng: Random) -> tuple[bytes, str]:
     name = rng.choice(NIFTI_FIELDS)
     field = header[name].reshape(-1)
     index = rng.randrange(min(len(field), 5))
-    value = rng.choice(FLOATS if field.dtype.kind == "f" else INTEGERS[:-1])
-    with np.errstate(all="ignore"):
-        field[index] = np.array(value).astype(field.dtype)
+    field[index] = _extreme(field.dtype, rng)
     return header.tobytes() + content[kind.itemsize :], f"{name}[{index}] = {field[index]}"
 
 
@@ -71,6 +74,57 @@ def text_number(content: bytes, rng: Random) -> tuple[bytes, str]:
     value = str(rng.choice(INTEGERS + FLOATS)).encode()
     line = content[: found.start()].rpartition(b"\n")[2]
     return content[: found.start()] + value + content[found.end() :], f"{line + value!r}"
+
+
+def binary_number(content: bytes, rng: Random) -> tuple[bytes, str]:
+    """Overwrite a big-endian number among the first 256 bytes, where GIPL and JPEG have theirs."""
+    at = rng.randrange(rng.choice((32, 256)))
+    kind = np.dtype(rng.choice((">u1", ">u2", ">u2", ">f4")))
+    new = _extreme(kind, rng).tobytes()
+    return content[:at] + new + content[at + len(new) :], f"bytes at {at} became {new!r}"
+
+
+def tiff_tag(content: bytes, rng: Random) -> tuple[bytes, str]:
+    """Replace a number in the description, or a tag's count or value, on the first two pages."""
+    with tifffile.TiffFile(BytesIO(content)) as file:
+        tag = rng.choice([*file.pages[0].tags, *file.pages.get(1).tags])
+        text = file.pages[0].tags["ImageDescription"]
+        if rng.random() < 0.3:
+            new, change = text_number(text.value.encode(), rng)
+            entry = struct.pack("<II", len(new), len(content))  # its count, and where it now is
+            return content[: text.offset + 4] + entry + content[text.offset + 12 :] + new, change
+    part, at = rng.choice([("count", tag.offset + 4), *[("value", tag.valueoffset)] * 3])
+    value = _extreme(np.dtype("<u4"), rng)
+    return content[:at] + value.tobytes() + content[at + 4 :], f"{part} of {tag.name} = {value}"
+
+
+def dicom_element(content: bytes, rng: Random) -> tuple[bytes, str]:
+    """Remove, empty, shorten or replace one element at any depth."""
+    data, written, places = pydicom.dcmread(BytesIO(content)), BytesIO(), {}
+    data.walk(lambda item, one: places.setdefault(one.keyword, []).append((item, one)))
+    item, element = rng.choice(places[name := rng.choice(list(places))])
+    is_list = element.VM > 1 or element.VR == "SQ"
+    values = list(element.value) if is_list else [element.value]
+    options = {"DS": FLOATS, "IS": INTEGERS[:-2], "US": INTEGERS[2:-2], "CS": TEXTS[:5]}
+    action = rng.choice(("remove", "empty", "shorten", *["replace"] * 4 * (element.VR in options)))
+    with warnings.catch_warnings(action="ignore"):
+        if action == "remove":
+            del item[element.tag]
+        elif action == "replace":
+            index = rng.randrange(len(values))
+            values[index] = rng.choice(options[element.VR])
+            element.value, action = values, f"[{index}] = {values[index]!a}"
+        elif action == "shorten" and element.VR in ("OB", "OW"):
+            element.value = element.value[:-2]
+        else:
+            element.value = values[:-1] if is_list and action == "shorten" else None
+        data.save_as(written)
+    return written.getvalue(), f"{name} {action}"
+
+
+def _extreme(kind: np.dtype, rng: Random) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.array(rng.choice(FLOATS if kind.kind == "f" else INTEGERS[:-1])).astype(kind)
 
 
 def json_value(content: bytes, rng: Random) -> tuple[bytes, str]:

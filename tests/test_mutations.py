@@ -6,8 +6,10 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps need Linux")
-def test_two_mutations_of_each_file_end_in_a_result_or_a_refusal():
-    command = [sys.executable, "-m", "benchmarks.mutations", "--count", "20"]
+def test_a_mutation_of_each_file_ends_in_a_result_or_a_refusal():
+    from benchmarks.mutations import TARGETS
+
+    command = [sys.executable, "-m", "benchmarks.mutations", "--count", str(len(TARGETS))]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "model.json" in done.stdout
