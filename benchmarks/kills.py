@@ -88,6 +88,8 @@ def main() -> int:
     rng, killed, faults = random.Random(options.seed), Counter[str](), 0
     with tempfile.TemporaryDirectory() as work:
         root = Path(work, "root")
+        root.mkdir()
+        run(root, "convert --help")  # starts the fork server, outside any step's time
         steps = itertools.cycle(record(root, Path(work), partial(run, root)))
         while killed.total() < options.kills:
             try:

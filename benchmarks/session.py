@@ -18,6 +18,7 @@ import torch
 
 from autoseg.datasets.phantoms import write_phantom_dataset
 from autoseg.files import file_digest
+from autoseg.trainers.identity import REPLACEMENT
 from autoseg.volumes.io import read_volume
 
 STEPS = 40
@@ -71,7 +72,8 @@ class Step:
         """Whatever has its final name is whole, each result is old or new, and a model stays."""
         for path in visible(root):
             READERS.get(path.suffix, Path.read_bytes)(path)
-        strange = results(root).items() - results(self.before).items() - results(self.after).items()
+        now = {(path.replace(f"/{REPLACEMENT}/", "/"), key) for path, key in results(root).items()}
+        strange = now - results(self.before).items() - results(self.after).items()
         assert not strange, f"neither old nor new: {sorted(strange)}"
         if (self.before / FOLD / "model.json").exists():
             assert any((root / FOLD).rglob("model.json")), "the model is lost"

@@ -214,5 +214,6 @@ def test_claims_end_cleanly_where_an_open_file_cannot_be_deleted(project):
 
 
 def test_a_cache_that_was_deleted_is_built_again_by_the_same_process(project):
-    shutil.rmtree(project.cached()[0].path.parents[1])
+    project.cached()
+    shutil.rmtree(*project.folder.glob("cache_*"))
     assert all(entry.path.exists() for entry in project.cached())

@@ -267,4 +267,4 @@ def test_half_a_character_in_an_edited_description_is_refused(source, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"note": "\ud800"}))
     (source / "masks/c.nii").unlink()
     with refused(path, "UTF-8"):
-        converted(source, tmp_path)
+        convert("folders", source, 1, root=tmp_path)

@@ -11,7 +11,7 @@ from tests.toy_models import voxels, write_unlike_models
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the limit needs Linux")
 
-OUTPUTS, SHAPE = 100, (48, 96, 96)  # 169 MB of probabilities
+OUTPUTS, SHAPE = 100, (80, 96, 96)  # 281 MB of probabilities
 PREDICT = "-i scan.nii --device cpu --no-tta --probabilities -m first -m second -o"
 LIMITED = """
 import resource, sys, psutil, torch, nibabel, autoseg.inference.predict
@@ -35,7 +35,7 @@ def predict_within(megabytes):
 
 
 def test_an_ensemble_and_its_probabilities_are_those_of_ample_memory():
-    done = predict_within(160)
+    done = predict_within(256)
     assert done.returncode == 0, done.stderr
     assert main([*PREDICT.split(), "ample"]) == 0
     ours, ample = (np.load(f"{name}/scan.npz")["probabilities"] for name in ("limited", "ample"))
