@@ -17,7 +17,7 @@ from benchmarks.children import attempt, prepare_to_fork
 from benchmarks.session import results
 from tests.toy_models import write_unlike_models
 
-OUTPUTS, SHAPE = 100, (96, 128, 192)  # 900 MB of probabilities
+OUTPUTS, SHAPE = 100, (96, 128, 192)  # 944 MB of probabilities
 LIMITS = (0, 16, 64, 128, 192, 256, 512)
 SECONDS = 300
 PREDICT = "predict -i scan.nii -o masks --device cpu --no-tta -m first"
