@@ -7,7 +7,7 @@ import numpy as np
 
 from autoseg.datasets.dataset import Dataset, labels_by_value
 from autoseg.datasets.labels import Labels
-from autoseg.experiment_planning.channels import CT, channel_names, close_to, plan_channel
+from autoseg.experiment_planning.channels import CT, channel_names, plan_channel
 from autoseg.experiment_planning.fingerprint import Fingerprint
 from autoseg.experiment_planning.mirroring import swapping_axes
 from autoseg.experiment_planning.plan import Channel, Configuration, Plan, Spacing, dimensions
@@ -62,13 +62,9 @@ def make_plan(dataset: Dataset, fingerprint: Fingerprint, options: Options) -> P
 
 
 def from_labels_of(
-    plan: Plan, dataset: Dataset, fingerprint: Fingerprint, names: Collection[str], exact: bool
+    plan: Plan, dataset: Dataset, fingerprint: Fingerprint, names: Collection[str]
 ) -> Plan:
-    """`plan` with the windows and mirror axes that the labels of these cases alone give.
-
-    Edits stay. Unless `exact`, so does a window that is as good as the same, to share its cache,
-    and no axis is added.
-    """
+    """`plan` with the windows and mirror axes that these cases' labels alone give. Edits stay."""
     cases = {
         name: facts if name in names else replace(facts, intensities=())
         for name, facts in fingerprint.cases.items()
@@ -76,13 +72,13 @@ def from_labels_of(
     preset, planned = find_preset(plan.preset) if plan.preset else None, baseline(plan)
     own = _channels(dataset, replace(fingerprint, cases=cases), preset, {})
     channels = tuple(
-        stored if stored != unedited or (close_to(stored, channel) and not exact) else channel
+        channel if stored == unedited else stored
         for stored, unedited, channel in zip(plan.channels, planned.channels, own, strict=True)
     )
     if preset or plan.mirror_axes != planned.mirror_axes:
         return replace(plan, channels=channels)
     swaps = swapping_axes([cases[name] for name in names])
-    axes = range("3d" not in planned.configurations, 3) if exact else plan.mirror_axes
+    axes = range(0 if "3d" in planned.configurations else 1, 3)
     kept = tuple(axis for axis in axes if plan.transpose[axis] not in swaps)
     return replace(plan, channels=channels, mirror_axes=kept)
 

@@ -56,8 +56,8 @@ def load_model(folder: str | Path, folds: Folds = None) -> Model:
     models = load_models(folder, folds)
     if len(models) > 1:
         raise InputError(
-            f"The folds in {folder} differ in their spacing or patch, so they are not one model. "
-            "Name one fold's folder."
+            f"The folds in {folder} differ in their window, mirror axes, spacing or patch, so they "
+            "are not one model. Name one fold's folder, or in Python use load_models."
         )
     return models[0]
 

@@ -46,7 +46,7 @@ def learner_and_batches(root, name, hardware, batch=2, coarse=False, **given):
     return Learner(trainer, network, seed=0), batches.stream(0, hardware.device, workers=0)
 
 
-def full_size_run(root, name, classes, hardware):
+def full_size_run(root, name, classes, hardware, **settings):
     """A default run, as if the scans in `root` were 500 CTs of 300x512x512 planned for 8 GB."""
     planned = load_planned(1, root)
     roles = assign_roles(planned, "0", None)
@@ -57,6 +57,6 @@ def full_size_run(root, name, classes, hardware):
     fingerprint = replace(planned.fingerprint, cases=cases)
     plan = make_plan(replace(planned.dataset, labels=labels), fingerprint, Options())
     planned = replace(planned, fingerprint=fingerprint, plan=with_baseline(plan, plan))
-    request = make_request(planned, find_trainer(name)[1].configurations[0], name, {})
+    request = make_request(planned, find_trainer(name)[1].configurations[0], name, settings)
     fast_gpu = RunRecord(identity={}, flops=1e14)
     return assemble(request, "0", roles, hardware, fast_gpu, resumed=False)

@@ -49,13 +49,16 @@ def test_a_stall_of_a_fifth_of_the_budget_leaves_the_schedule_whole(
     assert shares == pytest.approx([n / 200 for n in range(len(shares))], abs=0.006)
 
 
-def test_pauses_that_keep_coming_count(monkeypatch):
-    now = np.cumsum([0, *[0.1, 0.1, 0.1, 0.1, 9.6] * 40])
-    monkeypatch.setattr(
-        "autoseg.trainers.engine.clock.time", SimpleNamespace(monotonic=now.flat.__next__)
-    )
+@pytest.mark.parametrize(
+    ("steps", "counted"),
+    [([0.1, 0.1, 0.1, 0.1, 9.6] * 40, 381), ([1, 1, 1, 120] * 5, 20), ([100, 100, 1, 1, 1], 3)],
+    ids=["a slow loader", "suspended again and again", "two slow first steps"],
+)
+def test_only_short_pauses_that_keep_coming_count(monkeypatch, steps, counted):
+    times = SimpleNamespace(monotonic=np.cumsum([0, *steps]).flat.__next__)
+    monkeypatch.setattr("autoseg.trainers.engine.clock.time", times)
     clock = Clock(torch.device("cpu"), 400)
-    assert 380 < sum(clock.tick() for _ in now[1:]) < 400
+    assert sum(clock.tick() for _ in steps) == pytest.approx(counted, abs=1)
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,11 @@ def test_the_measure_agrees_with_torchs_tracker(root, name, classes, large_gpu, 
     assert 0.7 * parts.step_bytes < peak < parts.step_bytes
 
 
+def test_a_batch_that_the_user_set_may_take_the_free_memory(root, large_gpu):
+    usual, larger = (full_size_run(root, "nnUNet", 2, large_gpu, batch=n) for n in (None, 8))
+    assert larger.card.patch == usual.card.patch and larger.step_bytes > 16 * 2**30
+
+
 def test_peak_bytes_by_hand():
     with PeakBytes() as followed:
         first = torch.empty(1000, device="meta")

@@ -157,20 +157,17 @@ def test_a_new_configuration_trains_under_its_name(root):
         train(root, "DM2T", configuration="slices")
 
 
-@pytest.mark.parametrize("labelled", [2, None])
-def test_withheld_and_held_out_labels_shape_nothing(tmp_path, labelled):
+def test_withheld_labels_shape_nothing(tmp_path):
     """In the second workspace those labels are mirrored, and so lie on the background."""
     first = workspace(tmp_path / "first")
-    kept = {case.name for case, _ in assign_roles(load_planned(1, first), "0", labelled).labelled}
+    kept = {case.name for case, _ in assign_roles(load_planned(1, first), "0", 2).labelled}
     for path in make_dataset(tmp_path / "second", shape=(12, 24, 16)).glob("labelsTr/*"):
         if path.name.partition(".")[0] not in kept:
             nib.save(nib.Nifti1Image(voxels(path)[::-1, ::-1].copy(), nib.load(path).affine), path)
     plan = autoseg.plan_and_preprocess(1, root=tmp_path / "second", folds=3)
-    a, b = (train(root, labelled=labelled) for root in (first, tmp_path / "second"))
-    ours, theirs = (t.cards["0"].preprocessing.channels[0] for t in (a, b))
-    assert plan.channels[0].low < -50 < theirs.low == pytest.approx(ours.low, abs=12)
-    assert a.cards["0"].mirror_axes == b.cards["0"].mirror_axes
-    assert not labelled or same_weights(a.folder, b.folder)
+    a, b = (train(root, labelled=2) for root in (first, tmp_path / "second"))
+    assert plan.channels[0].low < -50 < b.cards["0"].preprocessing.channels[0].low
+    assert same_weights(a.folder, b.folder)
 
 
 def test_an_all_background_case_is_trained_on(tmp_path):

@@ -16,7 +16,7 @@ import torch
 
 from autoseg import InputError
 from autoseg.cli.train import main
-from autoseg.trainers.engine.checkpoint import load_checkpoint, save_checkpoint
+from autoseg.trainers.engine.checkpoint import Position, load_checkpoint, save_checkpoint
 from autoseg.trainers.engine.learner import Learner
 from autoseg.trainers.fold import Fold
 from autoseg.trainers.optimisers import Muon
@@ -196,6 +196,8 @@ def test_overwrite_keeps_the_old_model_until_the_new_one_is_saved(root, monkeypa
             stop_at(patch, 5, lambda it: next(it.network.parameters()).data.fill_(torch.nan))
         assert main([*words, "tensorboard=true"]) == 1
     assert all(path.read_bytes() == content for path, content in before.items())
+    assert main([word for word in words if word != "--overwrite"]) == 1
+    assert all(path.read_bytes() == content for path, content in before.items())
     assert main(words) == 0 and not (folder / "replacement").exists()
     assert same_weights(folder, train(root, steps=12, name="unbroken").folder)
 
@@ -280,3 +282,23 @@ def test_the_stored_checkpoint_opens(tmp_path):
     assert (
         torch.load(tmp_path / "checkpoint.pt").keys() == torch.load(STORED / "checkpoint.pt").keys()
     )
+
+
+def test_moments_stored_in_another_layout_give_the_same_step(tmp_path):
+    def learner(layout):
+        torch.manual_seed(0)
+        network = torch.nn.Conv3d(3, 4, 2).to(memory_format=layout)
+        return {"network": network, "optimiser": torch.optim.Adam(network.parameters(), fused=True)}
+
+    def step(parts):
+        parts["optimiser"].zero_grad()
+        parts["network"].weight.square().sum().backward()
+        parts["optimiser"].step()
+
+    old, new = learner(torch.channels_last_3d), learner(torch.contiguous_format)
+    step(old)
+    save_checkpoint(tmp_path, Position(), old)
+    load_checkpoint(tmp_path, new)
+    step(old)
+    step(new)
+    torch.testing.assert_close(new["network"].weight, old["network"].weight)

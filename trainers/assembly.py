@@ -15,7 +15,7 @@ from autoseg.experiment_planning.planner import from_labels_of
 from autoseg.inference.card import MAX_TILE_VOXELS, ModelCard, Provenance
 from autoseg.inference.layout import read_card
 from autoseg.networks.base import Network, NetworkSpec
-from autoseg.networks.registry import build_network
+from autoseg.networks.registry import MODULES, build_network
 from autoseg.records import digest
 from autoseg.trainers.base import Task, Trainer
 from autoseg.trainers.engine.memory import USABLE_SHARE, StepMemory, shrink_to_fit
@@ -43,17 +43,9 @@ def make_trainer(
 ) -> Trainer[Any]:
     labelled, planned = tuple(case.name for case in cases(roles.labelled)), request.planned
     begun_by_0_1 = resumed and record.configuration is None
-    if not begun_by_0_1:
-        planned = replace(
-            planned,
-            plan=from_labels_of(
-                planned.plan,
-                planned.dataset,
-                planned.fingerprint,
-                labelled,
-                exact=bool(request.labelled),
-            ),
-        )
+    if request.labelled and not begun_by_0_1:
+        plan = from_labels_of(planned.plan, planned.dataset, planned.fingerprint, labelled)
+        planned = replace(planned, plan=plan)
     if record.memory_gb:
         planned = planned.within(request.configuration, record.memory_gb)
     task = Task(
@@ -101,7 +93,9 @@ def assemble(
     wanted = trainer.configuration
 
     def fixed(key: str) -> bool:
-        return resumed or trainer.is_fixed(key) or (key == "patch" and parent is not None)
+        # A parent's patch is part of the model, and a plug-in network may be built for its patch.
+        built_for = key == "patch" and (parent is not None or card.network.name not in MODULES)
+        return resumed or built_for or trainer.is_fixed(key)
 
     trainer.configuration, step_bytes = _fit_memory(
         trainer, card.network, record.configuration or wanted, fixed
@@ -109,7 +103,10 @@ def assemble(
     if trainer.configuration != wanted:
         card = replace(card, patch=trainer.configuration.patch)
         too_large = f"{wanted.batch} patches of {dimensions(wanted.patch)}"
-        card.provenance.reasons["memory"] = f"A step on {too_large} would not fit."
+        card.provenance.reasons["memory"] = (
+            f"A step on {too_large} would not fit the free memory, or on a GPU the "
+            f"{trainer.plan.memory_gb:g} GB of autoseg_plan_and_preprocess --memory."
+        )
     torch.manual_seed(request.seed)
     network = build_network(card.network)
     if parent:
@@ -120,10 +117,17 @@ def assemble(
 def _fit_memory(
     trainer: Trainer[Any], spec: NetworkSpec, wanted: Configuration, fixed: Callable[[str], bool]
 ) -> tuple[Configuration, int]:
-    """Sizes within the free memory, and on a GPU within the planned too; and their step's bytes."""
+    """Sizes within the free memory, and their step's bytes.
+
+    On a GPU they also stay within the planned memory, unless the user has sized the step.
+    """
     hardware, memory = trainer.task.hardware, StepMemory(trainer, spec)
     free = min(ranks.gather(hardware.free_bytes()))
-    planned = math.inf if hardware.device.type == "cpu" else trainer.plan.memory_gb * 2**30
+    width, usual = (getattr(s, "width", None) for s in (trainer.settings, trainer.settings_type))
+    by_user = width != usual or trainer.is_fixed("patch") or trainer.is_fixed("batch")
+    planned = (
+        math.inf if by_user or hardware.device.type == "cpu" else trainer.plan.memory_gb * 2**30
+    )
     limit = USABLE_SHARE * min(free, planned)
     if (bound := memory.at_most(wanted)) < limit:
         return wanted, bound

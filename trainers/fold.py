@@ -91,10 +91,12 @@ class Fold:
 
     def _find(self, identity: dict[str, Any]) -> tuple[Path, RunRecord | None]:
         """Where this run trains, and its record if it has begun. An old run stays meanwhile."""
-        beside = self.folder / REPLACEMENT
-        if stored := stored_run(beside, identity, self._has_teacher, overwrite=True):
+        beside, overwrite = self.folder / REPLACEMENT, self.request.overwrite
+        if overwrite and (stored := stored_run(beside, identity, self._has_teacher, overwrite)):
             return beside, stored
-        stored = stored_run(self.folder, identity, self._has_teacher, self.request.overwrite)
+        if holds_run(beside) and not overwrite:
+            log.info(f"{beside} is a stopped run. Its command with --overwrite carries it on.")
+        stored = stored_run(self.folder, identity, self._has_teacher, overwrite)
         return beside if holds_run(self.folder) and not stored else self.folder, stored
 
     def _has_teacher(self, record: RunRecord) -> bool:

@@ -11,7 +11,7 @@ from autoseg import ranks
 from autoseg.device import SHORTEST_STEP, Hardware, Speed
 from autoseg.errors import InputError
 from autoseg.experiment_planning.plan import Configuration
-from autoseg.files import file_digest
+from autoseg.files import PARTIAL_PREFIX, file_digest
 from autoseg.inference.layout import CARD, PREVIOUS_STAGE, WEIGHTS
 from autoseg.records import Record, digest, plain, read_record, write_json
 from autoseg.trainers.data import cascade
@@ -152,6 +152,8 @@ def take_over(folder: Path) -> None:
         return
     if (new / FILE).exists():
         _clear(folder)
+    for partial in new.glob(f"{PARTIAL_PREFIX}*"):
+        partial.unlink()
     # The record goes first, to mark that the old run is cleared, and the card last.
     for path in sorted(new.iterdir(), key=lambda path: {FILE: 0, CARD: 2}.get(path.name, 1)):
         path.replace(folder / path.name)

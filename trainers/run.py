@@ -120,17 +120,23 @@ def train(
 
 
 def _with_patients_apart(request: Request, folds: Sequence[str]) -> Request:
-    """Refuse splits that part a patient's scans. Only a run that was begun so may carry on."""
+    """Refuse splits that part a patient's scans. Only folds that were begun so may carry on."""
     planned, dataset = request.planned, request.planned.dataset
     tested = [*map(dataset.test_key, dataset.test)]
-    for fold in () if request.overwrite else folds:
-        trained, validated = stored_cases(folder := request.run_folder() / f"fold_{fold}")
-        if shared := shared_patients(dataset, trained, [*validated, *tested]):
+    folders = [request.run_folder() / f"fold_{fold}" for fold in folds]
+    begun = {} if request.overwrite else {folder: stored_cases(folder) for folder in folders}
+    leaks = {
+        folder: shared_patients(dataset, trained, [*validated, *tested])
+        | shared_patients(dataset, validated, tested)
+        for folder, (trained, validated) in begun.items()
+    }
+    if any(leaks.values()) and all(trained for trained, _ in begun.values()):
+        for folder in filter(leaks.get, leaks):
             log.warning(
                 f"{folder} was begun with a patient on both sides, so its scores are too high: "
-                f"{some(shared, 4)}. For sound ones, plan and train again with --overwrite."
+                f"{some(leaks[folder], 4)}. For sound ones, plan and train again with --overwrite."
             )
-            return replace(request, planned=replace(planned, dataset=load_dataset(dataset.folder)))
+        return replace(request, planned=replace(planned, dataset=load_dataset(dataset.folder)))
     if folds != ["all"]:
         faults = split_faults(planned.splits, dataset, planned.folder / SPLITS, complete=True)
         if faults:

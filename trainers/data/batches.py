@@ -139,7 +139,11 @@ class Batches(Dataset[Any]):
         except (ConnectionError, EOFError) as error:  # it died while it handed over a batch
             raise RuntimeError(f"DataLoader worker exited unexpectedly ({error!r}).") from error
         finally:
-            loader._shutdown_workers()  # a traceback would keep the loader, and so them, alive
+            try:
+                loader._shutdown_workers()  # a traceback would keep the loader, and so them, alive
+            finally:
+                for worker in loader._workers:
+                    worker.kill()  # one that is still busy ignores SIGTERM
 
     def case_names(self, step: int) -> list[str]:
         names = (

@@ -47,6 +47,7 @@ def load_checkpoint(folder: Path, parts: dict[str, Any]) -> Position:
         for name, part in parts.items():
             if stored[name]:  # a gradient scaler that was off has no state
                 part.load_state_dict(stored[name])
+        _lay_out_as_weights(parts["optimiser"])
         return Position(**stored["position"])
     except (
         zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, KeyError, TypeError, ValueError
@@ -55,3 +56,11 @@ def load_checkpoint(folder: Path, parts: dict[str, Any]) -> Position:
             f"{path} is damaged or is not a checkpoint of this run ({type(error).__name__}). "
             "Restore it from a copy, or delete it to train from the start."
         ) from None
+
+
+def _lay_out_as_weights(optimiser: torch.optim.Optimizer) -> None:
+    """Moments keep the layout that they were stored in, and fused kernels assume the weight's."""
+    for weight, state in optimiser.state.items():
+        for key, value in state.items():
+            if torch.is_tensor(value) and value.ndim and value.shape == weight.shape:
+                state[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)

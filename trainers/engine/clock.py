@@ -1,8 +1,10 @@
 """The time that the schedule follows: that of the steps, without stalls."""
 
+import math
 import time
 from collections import deque
 from heapq import nlargest
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch
 # Pauses that keep coming, as from a slow loader, are thus part of the pace.
 STALL_FACTOR, RECENT_STEPS = 5, 64
 HARMLESS_SHARE = 0.005  # of the run: a pause this short, as for a checkpoint, skips nothing
+HARMFUL_SHARE = 0.05  # and one this long is a stall however often it comes
 STEPS_AHEAD = 2  # queued on a GPU: it never idles, and the host's clock still tells its time
 
 
@@ -20,6 +23,7 @@ class Clock:
     def __init__(self, device: torch.device, run_seconds: float) -> None:
         self._device_module = torch.get_device_module(device)
         self._harmless = HARMLESS_SHARE * run_seconds
+        self._harmful = HARMFUL_SHARE * run_seconds or math.inf
         self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
         self._queued: deque[Any] = deque()
         self._last = time.monotonic()
@@ -32,5 +36,7 @@ class Clock:
             self._queued.popleft().synchronize()
         began, self._last = self._last, time.monotonic()
         self._recent.append(taken := self._last - began)
-        usual = nlargest(3, self._recent)[-1] if len(self._recent) > 1 else 0
-        return taken if taken <= max(STALL_FACTOR * usual, self._harmless) else usual
+        usual = median_low(self._recent) if len(self._recent) > 2 else 0
+        slow = nlargest(3, self._recent)[-1] if len(self._recent) > 1 else 0
+        longest = max(self._harmless, STALL_FACTOR * usual, min(STALL_FACTOR * slow, self._harmful))
+        return taken if taken <= longest else usual
