@@ -32,7 +32,6 @@ SMALL_PARAMETER_BOOST = 8  # the head and the norms must travel far before a rar
 TEACHER_FROM_PASSES = 100
 ALL_FLIPS_FROM_PASSES = 50
 ALL_FLIPS_BELOW_CASES = 100
-SHARPENING = 4  # of the teacher's logits
 LEFT_RIGHT = 2  # among the canonical axes
 TILE_VOXELS, TILE_LOGITS = 2**22, 2**26
 
@@ -197,12 +196,7 @@ class AutoTrainer(Trainer[AutoSettings]):
         return {"loss": self._against(student(image), target)}
 
     def _guess(self, teacher: Teacher, image: Tensor) -> Target:
-        """Leaving out unsure voxels was measured on thick slices. On small structures in 3D,
-        where they are the borders, it costs all that the unlabelled scans add."""
-        logits = teacher(image)[0]
-        if self.flat:
-            return sure_labels(probabilities(logits, self.labels), self.labels.has_regions)
-        return Target(probabilities(SHARPENING * logits, self.labels), None)
+        return sure_labels(probabilities(teacher(image)[0], self.labels), self.labels.has_regions)
 
     def head_weights(self, heads: int) -> Sequence[float]:
         return halving(heads)
