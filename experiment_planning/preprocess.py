@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from nibabel.nifti1 import Nifti1Header
 
 from autoseg.datasets.labels import Labels
 from autoseg.errors import InputError
@@ -21,7 +20,6 @@ from autoseg.experiment_planning.plan import Preprocessing, dimensions
 from autoseg.limits import MAX_VOXELS
 from autoseg.volumes.boxes import SLAB_VOXELS, Box, box_shape, crop_box, slabs
 from autoseg.volumes.label_maps import to_indices
-from autoseg.volumes.nifti_header import MM_PER_UNIT
 from autoseg.volumes.orientation import IDENTITY, Orientation
 from autoseg.volumes.resample import (
     Array,
@@ -133,6 +131,11 @@ def _voxel_sizes(volume: Volume, imported: bool | str) -> Sequence[float]:
         return volume.spacing_mm.tolist() if imported else tidy
     if imported == PICTURE_READER:
         return 1.0, 1.0, 1.0
+    # nibabel is slow to import, and planning leaves that to its workers.
+    from nibabel.nifti1 import Nifti1Header
+
+    from autoseg.volumes.nifti_header import MM_PER_UNIT
+
     if not isinstance(header := volume.header, Nifti1Header):
         return volume.itk_spacing or tidy
     units = {} if imported.startswith("Nibabel") else MM_PER_UNIT  # only ITK converts them

@@ -86,7 +86,7 @@ def test_a_device_is_trusted_only_if_its_gradients_are_the_cpus(monkeypatch, fau
 def test_the_step_suits_the_gpu_and_the_budget():
     names = "major minor multi_processor_count clock_rate memory_clock_rate memory_bus_width"
     models = [
-        (6, 1, 28, 1582e3, 5505e3, 352),  # GTX 1080 Ti
+        (6, 1, 15, 1683e3, 4004e3, 256),  # GTX 1070
         (7, 5, 40, 1590e3, 5001e3, 256),  # T4
         (8, 6, 82, 1695e3, 9751e3, 384),  # RTX 3090
         (8, 0, 108, 1410e3, 1215e3, 5120),  # A100

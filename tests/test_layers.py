@@ -39,7 +39,8 @@ def assert_agrees(layer, stock, shape, dtype):
     wanted = torch.autograd.grad(expected, [exact_x, *exact.parameters()], outer)
 
     layer, x = layer.to(memory_format=CHANNELS_LAST), x.to(memory_format=CHANNELS_LAST)
-    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+    # torch 2.10 would reuse the weights that it cast without gradients.
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16, cache_enabled=False):
         with torch.no_grad():
             predicted = layer(x)
         result = layer(x.requires_grad_())

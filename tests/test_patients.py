@@ -136,5 +136,6 @@ def test_folds_that_part_a_patient_start_no_run_but_a_begun_one_carries_on(tmp_p
     edit_json(fold_folder(project, 0) / "model.json", lambda card: card.update(scores={}))
     assert run(project, 0) == 0
     assert "scores are too high" in capsys.readouterr().out
-    assert run(project, 1) == 1
-    assert "share a case or a patient" in capsys.readouterr().err
+    for fold in (1, "cv"):
+        assert run(project, fold) == 1
+        assert "share a case or a patient" in capsys.readouterr().err
