@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -95,7 +96,8 @@ class Workers:
         # Threads hold each other up on small cases, but a fork is safe only on Linux, and only
         # before torch has started threads of its own.
         if sys.platform == "linux" and "torch" not in sys.modules:
-            worker: Any = multiprocessing.get_context("fork").Process(target=_child, args=arguments)
+            child = partial(_child, *arguments, parents_ends=[ours, *self.running])
+            worker: Any = multiprocessing.get_context("fork").Process(target=child)
             worker.start()
             theirs.close()
         else:
@@ -116,7 +118,10 @@ class Workers:
         return answer
 
 
-def _child(pipe: Connection, reader: Reader) -> None:
+def _child(pipe: Connection, reader: Reader, parents_ends: Sequence[Connection]) -> None:
+    # Or an idle worker would not see its pipe close, and SIGTERM does not always wake it.
+    for inherited in parents_ends:
+        inherited.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on as SIGTERM
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, to remove a partial file
     end_with_parent()

@@ -13,7 +13,7 @@ from autoseg.cli.plan_and_preprocess import main
 from autoseg.files import locked
 from tests.browser import open_page
 from tests.planning import Project, assert_same_arrays
-from tests.synthetic import save_nifti
+from tests.synthetic import make_dataset, save_nifti
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="workers are processes on Linux")
 SCRIPT = """
@@ -126,3 +126,14 @@ def test_the_report_shows_the_data_and_keeps_names_as_text(tmp_path):
     assert "case_04\tthe label map is all background" in text
     assert f"the window, {plan.channels[0].low:g} to {plan.channels[0].high:g}" in text
     assert all(reason in text for reason in plan.reasons.values())
+
+
+def test_workers_end_even_if_their_signal_is_lost(tmp_path):
+    make_dataset(tmp_path, shape=(8, 16, 12))
+    code = (
+        "import multiprocessing.process, sys, autoseg;"
+        "multiprocessing.process.BaseProcess.terminate = lambda _: None;"
+        "autoseg.plan_and_preprocess(1, root=sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], timeout=120, check=True)
+    assert len(list(tmp_path.glob("preprocessed/*/cache_*/*.npz"))) == 6
