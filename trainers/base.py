@@ -37,9 +37,8 @@ class Task:
     budget: Budget
     hardware: Hardware
     speed: Speed  # of all devices together; kept when a run resumes elsewhere
-    begun_by_0_1: bool = (
-        False  # a stopped run of version 0.1, whose weights need that one's choices
-    )
+    # A stopped run of version 0.1, whose weights need that version's choices.
+    begun_by_0_1: bool = False
 
     @property
     def is_2d(self) -> bool:

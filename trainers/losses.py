@@ -10,10 +10,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from autoseg.datasets.labels import Labels
+from autoseg.networks.layers import SPACE
 from autoseg.trainers.engine.joint import over_ranks
 
 SMOOTH = 1e-5
-SPACE = (2, 3, 4)
 SLABS_FROM_LOGITS, SLABS = 2**26, 8
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Axes = Sequence[int]  # one number each for D, H and W
+SPACE = (2, 3, 4)  # the dimensions D, H and W of a batch
 NARROW = 16  # channels; fewer do not fill a vector register
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoseg.networks.layers import eager_cpu
+from autoseg.networks.layers import SPACE, eager_cpu
 
 EPS = 1e-5
 CACHED_ELEMENTS = 2**19  # so many are passed over four times while they stay in the cache
-SPACE = (2, 3, 4)
 
 
 class InstanceNorm(nn.InstanceNorm3d):

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from autoseg.device import send
+from autoseg.networks.layers import SPACE
 
-SPACE = (2, 3, 4)
 TINY = 1e-7
 SHADING_KNOTS = 4
 

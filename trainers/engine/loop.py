@@ -80,10 +80,8 @@ class Loop:
         tensorboard = self.learner.trainer.settings.tensorboard
         first = ranks.rank() == 0
         journal = Journal(self.folder, position.step, tensorboard) if first else None
-        clock, first_step = (
-            Clock(self.learner.hardware.device, self.length.seconds or 0),
-            position.step,
-        )
+        clock = Clock(self.learner.hardware.device, self.length.seconds or 0)
+        timed_until = position.step + TIMED_STEPS
         stream = self.batches.stream(position.step, self.learner.hardware.device, self.workers)
         saved, logged, held = (Position(**vars(position)) for _ in range(3))
         pending: list[dict[str, Tensor]] = []
@@ -102,7 +100,7 @@ class Loop:
                 seconds, stop = _agree(clock.tick(), interrupted.is_set())
                 position.seconds += seconds
                 position.done = self._share_done(position)
-                if position.step == first_step + TIMED_STEPS and self._compiling_repays(position):
+                if position.step == timed_until and self._compiling_repays(position):
                     log.info("Compiling the network, which a run of this length wins back.")
                     self.learner.compile()
                 save = stop or _due(saved, position, CHECKPOINTS, CHECKPOINT_SECONDS)

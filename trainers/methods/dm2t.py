@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from autoseg.experiment_planning.plan import Configuration, Size
 from autoseg.networks.base import NetworkSpec
+from autoseg.networks.layers import SPACE
 from autoseg.trainers.base import THREE_D, Student, Trainer
 from autoseg.trainers.data.batches import Batch
-from autoseg.trainers.losses import SPACE, Loss, probabilities
+from autoseg.trainers.losses import Loss, probabilities
 from autoseg.trainers.settings import NonNegative, Settings, Share
 from autoseg.trainers.teacher import Teacher, consistency_ramp
 
